@@ -1,0 +1,1 @@
+"""Models as plain files, served from a verified, content-addressed cache."""

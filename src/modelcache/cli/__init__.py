@@ -1,0 +1,54 @@
+"""Flags in, text out. Each command's module is imported only when it runs."""
+
+import importlib
+import logging
+import sys
+
+import click
+
+from modelcache.errors import ModelcacheError
+
+_COMMANDS_BY_MODULE = {
+    "store": ("publish", "import", "verify", "rm", "gc"),
+    "services": ("mount", "keeper", "serve"),
+    "node": ("status", "ls", "path", "prefetch", "pin", "unpin", "evict", "events", "source"),
+    "pull": ("pull",),
+    "doctor": ("doctor",),
+    "deploy": ("tiers", "untaint", "webhook"),
+    "volume_manager": ("volume-manager",),
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(name for names in _COMMANDS_BY_MODULE.values() for name in names)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for module, names in _COMMANDS_BY_MODULE.items():
+            if cmd_name in names:
+                members = vars(importlib.import_module(f"{__name__}.{module}")).values()
+                commands = (member for member in members if isinstance(member, click.Command))
+                return next(command for command in commands if command.name == cmd_name)
+        return None
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="modelcache")
+def _modelcache() -> None:
+    """Serve models as plain files from a verified, content-addressed cache."""
+
+
+def main() -> None:
+    logging.basicConfig(format="modelcache: %(message)s")
+    try:
+        sys.exit(_modelcache(prog_name="modelcache", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        message, status = error.format_message(), 2
+    except click.ClickException as error:
+        message, status = f"modelcache: {error.format_message()}", error.exit_code
+    except (ModelcacheError, OSError) as error:
+        message, status = f"modelcache: {error}", 1
+    except click.Abort:
+        message, status = "modelcache: interrupted", 130
+    click.echo(message, err=True)
+    sys.exit(status)

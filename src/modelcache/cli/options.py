@@ -1,0 +1,61 @@
+"""The flags and the output that commands share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+import msgspec
+
+from modelcache.settings import load_settings
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "origin": {"metavar": "LOCATION", "help": "s3://bucket[/prefix], r2://... or a directory."},
+    "endpoint_url": {"metavar": "URL", "help": "The S3 endpoint."},
+    "volume": {"metavar": "DIR", "multiple": True, "help": "A shared volume; repeatable."},
+    "cache_dir": {"metavar": "DIR", "help": "The root of the local cache."},
+    "state_dir": {"metavar": "DIR", "help": "Pins and indexes [default: <cache-dir>.state]."},
+    "run_dir": {"metavar": "DIR", "help": "The mount's sockets."},
+    "cache_size": {"metavar": "SIZE", "help": "Bound on the cache [default: 75% of its disk]."},
+    "eviction": {"metavar": "POLICY", "help": "What goes first: lru (default) or largest."},
+    "pin": {"metavar": "REF", "multiple": True, "help": "Keep this ref local; repeatable."},
+    "gpus": {"metavar": "N", "help": "The GPU count, which picks the tier [default: detected]."},
+    "memory_cap": {"metavar": "SIZE", "help": "Overrides the tier's cap."},
+    "read_timeout": {"metavar": "SECONDS", "help": "Wait without progress before EIO [120]."},
+    "refresh_interval": {"metavar": "SECONDS", "help": "Longest that a moved ref lags [30]."},
+    "scrub_interval": {"metavar": "SECONDS", "help": "Time between checks of a blob [7 days]."},
+    "no_passthrough": {"is_flag": True, "help": "Serve every read through the worker."},
+    "metrics_address": {"metavar": "HOST:PORT", "help": "Serve health and metrics here too."},
+    "worker_user": {"metavar": "USER", "help": "The worker's user, if not the keeper's."},
+}
+
+ORIGIN = ("origin", "endpoint_url")
+CACHE = (*ORIGIN, "volume", "cache_dir", "state_dir", "cache_size", "eviction", "gpus")
+CACHE_TUNING = ("memory_cap", "read_timeout")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def with_settings(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a command `--config` and the named settings' flags, and pass it `settings`."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def run(config: str | None, **arguments: Any) -> Any:
+            flags = {name: arguments.pop(name) for name in names}
+            return command(settings=load_settings(config, **flags), **arguments)
+
+        click.option("--config", metavar="FILE", help="A TOML file of settings.")(run)
+        for name in reversed(names):
+            if name == "mountpoint":
+                click.argument(name, required=False)(run)
+            else:
+                click.option("--" + name.replace("_", "-"), default=None, **_FLAGS[name])(run)
+        return run
+
+    return decorate
+
+
+def emit(as_json: bool, result: object, text: str) -> None:
+    """Print a command's result for a program, or for a person."""
+    click.echo(msgspec.json.encode(result) if as_json else text)

@@ -1,0 +1,37 @@
+"""Errors whose text is meant for the user: one line with the cause and, where known, the fix."""
+
+
+class ModelcacheError(Exception):
+    """The base of every error that modelcache raises on purpose."""
+
+
+class Invalid(ModelcacheError):
+    """Input or stored data is malformed, or past a stated limit."""
+
+
+class NotFound(ModelcacheError):
+    """The thing definitely does not exist. Never raised for a fault."""
+
+
+class Conflict(ModelcacheError):
+    """Someone else holds the thing, or changed it first."""
+
+
+class NoRoom(ModelcacheError):
+    """The cache cannot hold what was asked for."""
+
+
+class Corrupt(ModelcacheError):
+    """Bytes do not match their digest."""
+
+
+class Unavailable(ModelcacheError):
+    """A source gave no answer. Asking again may work."""
+
+
+class Throttled(Unavailable):
+    """A source asked for fewer requests."""
+
+
+class Denied(Unavailable):
+    """A source refused the credentials. They may be rotated at any moment."""

@@ -1,0 +1,152 @@
+"""Settings: a flag, else `MODELCACHE_<NAME>`, else the TOML file, else the default."""
+
+import difflib
+import os
+import shutil
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import humanfriendly
+import msgspec
+import platformdirs
+
+from modelcache.errors import Invalid
+
+ENV_PREFIX = "MODELCACHE_"
+MIN_MEMORY_CAP = 192 << 20
+
+_DIRS = platformdirs.PlatformDirs("modelcache", use_site_for_root=True)
+_Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    origin: str = msgspec.field(default_factory=lambda: str(_DIRS.user_data_path / "origin"))
+    endpoint_url: str | None = None
+    volume: tuple[str, ...] = ()
+    mountpoint: str = "/mnt/model_cache"
+    cache_dir: str = msgspec.field(default_factory=lambda: str(_DIRS.user_cache_path / "cas"))
+    state_dir: str | None = None
+    run_dir: str = msgspec.field(default_factory=lambda: _DIRS.user_runtime_dir)
+    cache_size: str = "75%"
+    eviction: Literal["lru", "largest"] = "lru"
+    pin: tuple[str, ...] = ()
+    gpus: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    memory_cap: str | None = None
+    read_timeout: _Seconds = 120
+    refresh_interval: _Seconds = 30
+    scrub_interval: _Seconds = 7 * 86400
+    no_passthrough: bool = False
+    metrics_address: str | None = None
+    worker_user: str | None = None
+
+    @property
+    def state_path(self) -> Path:
+        """Beside the CAS by default, so that wiping the CAS spares it."""
+        return Path(self.state_dir or f"{self.cache_dir}.state")
+
+    def cache_limit(self) -> int:
+        disk = next(p for p in (Path(self.cache_dir), *Path(self.cache_dir).parents) if p.exists())
+        return _parse_share(self.cache_size, shutil.disk_usage(disk).total)
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `256Mi`, `4GiB`, `500G` or `1.5 GB`."""
+    text = text.strip()
+    try:
+        return humanfriendly.parse_size(text + "B" if text.endswith(("i", "I")) else text)
+    except humanfriendly.InvalidSize:
+        raise Invalid(f"{text!r} is not a size; write one like 256Mi, 4GiB or 1.5 GB") from None
+
+
+def format_size(size: float) -> str:
+    return humanfriendly.format_size(int(size), binary=True)
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise Invalid(f"{text!r} is not an address; write HOST:PORT, like 127.0.0.1:9464")
+    return host.strip("[]"), int(port)
+
+
+def _parse_share(text: str, whole: int) -> int:
+    number, percent, rest = text.strip().partition("%")
+    if not percent:
+        return parse_size(text)
+    if rest or not number.strip().replace(".", "", 1).isdecimal() or float(number) > 100:
+        raise Invalid(f"{text!r} is not a share of the disk; write one from 0% to 100%")
+    return int(whole * float(number) / 100)
+
+
+def load_settings(config: str | os.PathLike[str] | None = None, **flags: Any) -> Settings:
+    """Merge every layer. A flag that is None or empty counts as not given."""
+    config = config or os.environ.get(f"{ENV_PREFIX}CONFIG")
+    values = _from_file(Path(config)) if config else {}
+    values |= _from_environment()
+    values |= {name: value for name, value in flags.items() if value not in (None, ())}
+    try:
+        settings = msgspec.convert(_normalised(values), Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"bad setting: {str(error).replace('`$.', '`')}") from None
+    _parse_share(settings.cache_size, 0)
+    if settings.memory_cap and parse_size(settings.memory_cap) < MIN_MEMORY_CAP:
+        raise Invalid(f"memory cap {settings.memory_cap} is too small; the least is 192Mi")
+    if settings.metrics_address:
+        parse_address(settings.metrics_address)
+    return settings
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise Invalid(f"cannot read the config file {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise Invalid(f"{path} is not valid UTF-8 TOML: {error}") from None
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    for key in values.keys() - Settings.__struct_fields__:
+        raise Invalid(f"unknown key {key!r} in {path}{_suggest(key, Settings.__struct_fields__)}")
+    return values
+
+
+def _from_environment() -> dict[str, Any]:
+    names = {ENV_PREFIX + name.upper(): name for name in Settings.__struct_fields__}
+    values: dict[str, Any] = {}
+    for variable, value in os.environ.items():
+        if variable in names and value:
+            is_list = names[variable] in ("volume", "pin")
+            values[names[variable]] = [v.strip() for v in value.split(",")] if is_list else value
+        elif variable.startswith(ENV_PREFIX) and variable not in names:
+            # Kubernetes injects MODELCACHE_SERVICE_HOST and the like, so only near misses count.
+            known = [name.removeprefix(ENV_PREFIX) for name in names]
+            if hint := _suggest(variable.removeprefix(ENV_PREFIX), known, ENV_PREFIX, 0.8):
+                raise Invalid(f"unknown variable {variable}{hint}")
+    return values
+
+
+def _suggest(typed: str, known: Iterable[str], prefix: str = "", likeness: float = 0.5) -> str:
+    close = difflib.get_close_matches(typed, list(known), n=1, cutoff=likeness)
+    return f"; did you mean {prefix}{close[0]}?" if close else ""
+
+
+def _normalised(values: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(values)
+    for name, value in values.items():
+        if name in ("volume", "pin") and isinstance(value, str | os.PathLike):
+            value = result[name] = [value]
+        if name in ("cache_size", "memory_cap", "worker_user") and isinstance(value, int):
+            result[name] = str(value)
+        elif name == "volume" and isinstance(value, list | tuple):
+            result[name] = [normalise_location(item) for item in value]
+        elif name in ("origin", "mountpoint", "cache_dir", "state_dir", "run_dir"):
+            result[name] = normalise_location(value)
+    return result
+
+
+def normalise_location(location: object) -> str:
+    """An absolute path or a URL, without a trailing slash."""
+    if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location).strip()):
+        raise Invalid(f"{location!r} is not a location; give a directory or s3://bucket[/prefix]")
+    return str(text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text)))

@@ -1,0 +1,82 @@
+"""File I/O around the page cache, which would be charged to the memory cap."""
+
+import errno
+import fcntl
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from modelcache.snapshot.digests import CHUNK_SIZE
+
+BLOCK = 4096
+
+
+def chunk_buffers() -> list[memoryview]:
+    """Two aligned chunk buffers in one huge page, which makes direct I/O much cheaper."""
+    slab = mmap.mmap(-1, 2 * CHUNK_SIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):
+        slab.madvise(mmap.MADV_HUGEPAGE)
+    return [memoryview(slab)[:CHUNK_SIZE], memoryview(slab)[CHUNK_SIZE:]]
+
+
+class DirectFile:
+    """An open file, closed when its last user lets go, so that no thread loses it mid-call."""
+
+    fd = -1
+
+    def __init__(self, path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> None:
+        self.fd = os.open(path, flags, 0o644)
+        self._direct = self._set_direct(True)
+
+    def __del__(self) -> None:
+        if self.fd >= 0:
+            with suppress(OSError):
+                os.close(self.fd)
+
+    def _set_direct(self, on: bool) -> bool:
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_DIRECT if on else 0)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            return False
+        return on
+
+    def read_into(self, buffer: memoryview, offset: int, length: int) -> int:
+        """Read into an aligned buffer. Returns less than `length` only at the end of the file."""
+        whole_blocks = buffer[: -(-length // BLOCK) * BLOCK]
+        return min(os.preadv(self.fd, [whole_blocks], offset), length)
+
+    def write_from(self, buffer: memoryview, offset: int, length: int) -> None:
+        """Write from an aligned buffer. A ragged tail goes through the page cache."""
+        aligned = length - length % BLOCK
+        _write_all(self.fd, buffer[:aligned], offset)
+        if aligned < length:
+            with open(f"/proc/self/fd/{self.fd}", "r+b", buffering=0) as cached:
+                _write_all(cached.fileno(), buffer[aligned:length], offset + aligned)
+        if not self._direct:
+            os.fdatasync(self.fd)
+
+    def chunks(self, buffer: memoryview) -> Iterator[memoryview]:
+        """The whole file, through one reused buffer."""
+        offset = 0
+        while length := self.read_into(buffer, offset, len(buffer)):
+            yield buffer[:length]
+            if length < len(buffer):
+                break
+            offset += length
+
+
+def _write_all(fd: int, data: memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def sync_directory(path: str | os.PathLike[str]) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

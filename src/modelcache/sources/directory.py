@@ -1,0 +1,125 @@
+"""A store in a directory: a local origin, a shared volume, or the CAS."""
+
+import fcntl
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from modelcache.errors import Conflict, Corrupt, Invalid, NotFound, Unavailable
+from modelcache.snapshot import layout
+from modelcache.snapshot.digests import CHUNK_SIZE
+from modelcache.sources.direct_io import DirectFile, sync_directory
+from modelcache.sources.store import Entry, Receiver, Store
+
+# Dirty pages are charged to the writer's cgroup, so an upload keeps at most this many.
+_DIRTY_LIMIT = 8 * CHUNK_SIZE
+
+
+class DirectoryStore(Store):
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.root = Path(location)
+        self.location = str(self.root)
+
+    @contextmanager
+    def _faults(self, key: str) -> Iterator[Path]:
+        try:
+            yield self.root / key
+        except OSError as error:
+            raise Unavailable(f"{self.root / key}: {error.strerror or error}") from error
+
+    @contextmanager
+    def _existing(self, key: str) -> Iterator[Path]:
+        with self._faults(key) as path:
+            try:
+                yield path
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                raise NotFound(f"{path} does not exist") from None
+
+    def stream(self, key: str, offset: int, length: int, receiver: Receiver) -> None:
+        with self._existing(key) as path:
+            file = DirectFile(path)
+            for start in range(offset, offset + length, CHUNK_SIZE):
+                wanted = min(CHUNK_SIZE, offset + length - start)
+                if file.read_into(receiver.buffer, start, wanted) < wanted:
+                    raise Corrupt(f"{path} is too short")
+                receiver.filled(wanted)
+                if receiver.abandoned:
+                    raise Unavailable(f"{path} was too slow")
+
+    def read(self, key: str, limit: int) -> bytes:
+        with self._existing(key) as path, path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > limit:
+                raise Invalid(f"{path} is over the limit of {limit} bytes")
+            return file.read(size)
+
+    def stat(self, key: str) -> Entry | None:
+        with suppress(NotFound), self._existing(key) as path:
+            status = path.stat()
+            return Entry(key, status.st_size, status.st_mtime)
+        return None
+
+    def walk(self, prefix: str) -> Iterator[Entry]:
+        for name in self.children(prefix):
+            if name.endswith("/"):
+                yield from self.walk(prefix + name)
+            elif entry := self.stat(prefix + name):
+                yield entry
+
+    def children(self, prefix: str) -> Iterator[str]:
+        with suppress(NotFound), self._existing(prefix) as path, os.scandir(path) as entries:
+            for entry in entries:
+                yield entry.name + "/" * entry.is_dir()
+
+    @contextmanager
+    def _staged(self, pieces: Iterable[bytes | memoryview]) -> Iterator[Path]:
+        """A durable file under a name that no other writer, on any node, will pick."""
+        staged = self.root / layout.TEMPORARY / uuid.uuid4().hex
+        staged.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with staged.open("xb") as file:
+                flushed = 0
+                for piece in pieces:
+                    file.write(piece)
+                    if file.tell() - flushed >= _DIRTY_LIMIT:
+                        flushed = file.tell()
+                        os.fdatasync(file.fileno())
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                file.flush()
+                os.fsync(file.fileno())
+            yield staged
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def _rename(self, staged: Path, path: Path) -> None:
+        missing = [parent for parent in path.parents if not parent.exists()]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        staged.replace(path)
+        for changed in (path, *missing):
+            sync_directory(changed.parent)
+
+    def upload(self, key: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
+        with self._faults(key) as path, self._staged(pieces) as staged:
+            self._rename(staged, path)
+
+    def swap(self, key: str, old: bytes | None, new: bytes) -> None:
+        with (
+            self._faults(key) as path,
+            self._staged([new]) as staged,
+            (self.root / "swap.lock").open("a") as lock,
+        ):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if (path.read_bytes() if path.exists() else None) != old:
+                raise Conflict(f"{path} was changed by another writer")
+            self._rename(staged, path)
+
+    def delete(self, key: str) -> None:
+        with self._faults(key) as path:
+            path.unlink(missing_ok=True)
+        if key.startswith((layout.REFS, layout.COMMITS)):
+            # As in a bucket, a repo exists only while something is under it.
+            with suppress(OSError):
+                for parent in path.parents[: key.count("/") - 1]:
+                    parent.rmdir()

@@ -1,0 +1,96 @@
+"""boto3's part of an S3 store: credentials, the endpoint, signing, and what its errors mean."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+import boto3
+import botocore.session
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.config import Config
+from botocore.httpsession import get_cert_path
+
+from modelcache.errors import (
+    Conflict,
+    Denied,
+    Invalid,
+    ModelcacheError,
+    NotFound,
+    Throttled,
+    Unavailable,
+)
+from modelcache.sources.retry import CONNECT_SECONDS, STALL_SECONDS
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+_EXPIRED = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
+
+
+class Session:
+    """One reading of the AWS configuration. A new one picks up a rotated credentials file."""
+
+    def __init__(self, bucket: str, endpoint_url: str | None, region: str | None) -> None:
+        core = botocore.session.get_session()
+        config = Config(
+            signature_version="s3v4",
+            connect_timeout=CONNECT_SECONDS,
+            read_timeout=4 * STALL_SECONDS,  # completing a large upload is silent for a while
+            max_pool_connections=64,
+            retries={"total_max_attempts": 1},
+            request_checksum_calculation="when_required",  # R2 refuses checksum trailers
+            response_checksum_validation="when_required",
+        )
+        try:
+            self.client: S3Client = boto3.Session(botocore_session=core).client(
+                "s3", endpoint_url=endpoint_url, region_name=region, config=config
+            )
+        except ValueError as error:
+            raise Invalid(f"{error}; --endpoint-url takes a URL like https://host") from None
+        if not region and ".r2.cloudflarestorage.com" in self.client.meta.endpoint_url:
+            self.client = Session(bucket, endpoint_url, "auto").client
+        if region == "auto" and self.client.meta.endpoint_url.endswith(".amazonaws.com"):
+            raise Invalid("r2:// needs --endpoint-url https://<account>.r2.cloudflarestorage.com")
+        credentials = core.get_credentials()
+        if credentials is None:
+            raise Denied("no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+        self._credentials = credentials
+        self.region = self.client.meta.region_name.replace("aws-global", "us-east-1")
+        self.ca_bundle = str(
+            core.get_config_variable("ca_bundle")
+            or os.environ.get("REQUESTS_CA_BUNDLE")
+            or get_cert_path(True)
+        )
+        # boto3 knows the addressing style; asking it once is far cheaper than once per object.
+        sample = self.client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "k"})
+        self._base_url = sample.partition("?")[0].removesuffix("k")
+
+    def sign_get(self, key: str, headers: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+        request = AWSRequest("GET", self._base_url + quote(key), dict(headers))
+        keys = self._credentials.get_frozen_credentials()
+        S3SigV4Auth(keys, "s3", self.region).add_auth(request)
+        return str(request.url), dict(request.headers)
+
+
+def error_code(body: bytes) -> str:
+    found = re.search(rb"<Code>(\w+)</Code>", body)
+    return found[1].decode() if found else ""
+
+
+def classify(what: str, status: int, code: str) -> ModelcacheError:
+    text = f"{what}: HTTP {status} {code}".rstrip()
+    # Only the store's own word counts: a proxy's 404 or a missing bucket is a fault.
+    if code == "NoSuchKey":
+        return NotFound(f"{what} does not exist")
+    if status == 412 or code == "ConditionalRequestConflict":
+        return Conflict(f"{what} was changed by another writer")
+    if status in (401, 403) or code in _EXPIRED:
+        return Denied(f"{text}; check the credentials, and that they may list the bucket")
+    if code == "NoSuchBucket":
+        return Denied(f"{text}; check the bucket's name and --endpoint-url")
+    if status == 429 or code == "SlowDown":
+        return Throttled(text)
+    return Unavailable(text)

@@ -1,0 +1,95 @@
+"""The interface of a store. Calls block, and any number of threads may make them.
+
+Absence is `NotFound` or None, and only when the store says so for certain. Every fault is
+`Unavailable`, so that no caller can take one for the other.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+from modelcache.errors import Corrupt, NotFound
+from modelcache.snapshot import layout
+from modelcache.snapshot.digests import digest_of
+from modelcache.snapshot.manifest import MAX_MANIFEST_BYTES, Manifest
+from modelcache.snapshot.refs import MAX_POINTER_BYTES, decode_pointer
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    modified: float
+
+
+class Receiver(Protocol):
+    """Takes a range of an object, one chunk at a time, without a copy in between."""
+
+    buffer: memoryview
+    """Where the next chunk goes: page-aligned and one chunk long."""
+
+    abandoned: bool
+    """Set from any thread to make `stream` give up."""
+
+    def filled(self, length: int) -> None:
+        """`buffer` is full, or holds the end of the range. This may replace it, or raise."""
+
+
+class Store(ABC):
+    location: str
+
+    @abstractmethod
+    def stream(self, key: str, offset: int, length: int, receiver: Receiver) -> None:
+        """Send a range that starts on a chunk's edge. One attempt: the caller resumes and retries.
+
+        Raises `Corrupt` if the object ends before the range does.
+        """
+
+    @abstractmethod
+    def read(self, key: str, limit: int) -> bytes:
+        """A whole object. Raises `Invalid` if it is over `limit` bytes."""
+
+    @abstractmethod
+    def stat(self, key: str) -> Entry | None: ...
+
+    @abstractmethod
+    def walk(self, prefix: str) -> Iterator[Entry]:
+        """Every object under a prefix that is empty or ends in a slash, in no set order."""
+
+    @abstractmethod
+    def children(self, prefix: str) -> Iterator[str]:
+        """The names one level under such a prefix. Those with more below them end in a slash."""
+
+    @abstractmethod
+    def upload(self, key: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
+        """Store an object, which takes its name only if `pieces` ends without raising.
+
+        A piece is used up before the next one is asked for, so its buffer may be reused.
+        """
+
+    @abstractmethod
+    def swap(self, key: str, old: bytes | None, new: bytes) -> None:
+        """Atomically replace `old`, or create the object if that is None. Raises `Conflict`."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Remove an object, if it is there."""
+
+    def write(self, key: str, data: bytes) -> None:
+        self.upload(key, len(data), [data])
+
+    def read_marker(self) -> layout.Marker | None:
+        try:
+            data = self.read(layout.MARKER, layout.MAX_MARKER_BYTES)
+        except NotFound:
+            return None
+        return layout.decode_marker(self.location, data)
+
+    def read_pointer(self, key: str) -> str:
+        """The snapshot id that a ref or commit key names."""
+        return decode_pointer(f"{self.location}/{key}", self.read(key, MAX_POINTER_BYTES))
+
+    def read_manifest(self, snapshot: str) -> Manifest:
+        data = self.read(layout.manifest_key(snapshot), MAX_MANIFEST_BYTES)
+        if digest_of(data) != snapshot:
+            raise Corrupt(f"manifest {snapshot} in {self.location} does not match its id")
+        return Manifest(data)
