@@ -14,6 +14,9 @@ BLOBS = "blobs/blake3/"
 SNAPSHOTS = "snapshots/"
 REFS = "refs/"
 COMMITS = "commits/"
+RETIRED = "retired/"
+LEASES = "leases/"
+HINTS = "hints/"
 TEMPORARY = "tmp/"
 
 Role = Literal["origin", "volume", "cas"]
@@ -52,3 +55,11 @@ def ref_key(ref: Ref) -> str:
 
 def commit_key(repo: Repo, commit: str) -> str:
     return f"{COMMITS}{repo.path}/{commit}"
+
+
+def retired_key(repo: Repo, snapshot: str) -> str:
+    return f"{RETIRED}{repo.path}/{snapshot}"
+
+
+def hint_key(hub_hash: str) -> str:
+    return f"{HINTS}{hub_hash[:2]}/{hub_hash}"

@@ -95,10 +95,20 @@ class DirectoryStore(Store):
 
     def _rename(self, staged: Path, path: Path) -> None:
         missing = [parent for parent in path.parents if not parent.exists()]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        staged.replace(path)
+        for attempts_left in reversed(range(3)):
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                staged.replace(path)
+                break
+            except FileNotFoundError:  # a delete may have pruned the directory in between
+                if not attempts_left:
+                    raise
         for changed in (path, *missing):
             sync_directory(changed.parent)
+
+    def rename(self, source: str, key: str, size: int) -> None:
+        with self._faults(key) as path:
+            self._rename(self.root / source, path)
 
     def upload(self, key: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
         with self._faults(key) as path, self._staged(pieces) as staged:
@@ -118,7 +128,7 @@ class DirectoryStore(Store):
     def delete(self, key: str) -> None:
         with self._faults(key) as path:
             path.unlink(missing_ok=True)
-        if key.startswith((layout.REFS, layout.COMMITS)):
+        if key.startswith((layout.REFS, layout.COMMITS, layout.RETIRED)):
             # As in a bucket, a repo exists only while something is under it.
             with suppress(OSError):
                 for parent in path.parents[: key.count("/") - 1]:

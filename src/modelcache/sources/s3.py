@@ -156,6 +156,12 @@ class S3Store(Store):
 
         upload(self, key, size, pieces)
 
+    def rename(self, source: str, key: str, size: int) -> None:
+        from modelcache.sources.s3_upload import copy
+
+        copy(self, source, key, size)
+        self.delete(source)
+
     def swap(self, key: str, old: bytes | None, new: bytes) -> None:
         def current() -> tuple[bytes | None, str]:
             with suppress(NotFound):

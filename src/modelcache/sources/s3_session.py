@@ -83,7 +83,7 @@ def error_code(body: bytes) -> str:
 def classify(what: str, status: int, code: str) -> ModelcacheError:
     text = f"{what}: HTTP {status} {code}".rstrip()
     # Only the store's own word counts: a proxy's 404 or a missing bucket is a fault.
-    if code == "NoSuchKey":
+    if code in ("NoSuchKey", "NoSuchUpload"):
         return NotFound(f"{what} does not exist")
     if status == 412 or code == "ConditionalRequestConflict":
         return Conflict(f"{what} was changed by another writer")

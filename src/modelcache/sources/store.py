@@ -71,6 +71,10 @@ class Store(ABC):
         """Atomically replace `old`, or create the object if that is None. Raises `Conflict`."""
 
     @abstractmethod
+    def rename(self, source: str, key: str, size: int) -> None:
+        """Give an object of `size` bytes another key, where it appears whole or not at all."""
+
+    @abstractmethod
     def delete(self, key: str) -> None:
         """Remove an object, if it is there."""
 

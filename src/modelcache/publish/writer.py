@@ -1,0 +1,200 @@
+"""Files into blobs, and blobs into a snapshot.
+
+A blob's name is known only once all of it has been read. A local file is therefore read twice: to
+name it, and then, unless the store has it, to send it. A remote file is read once, into a temporary
+object that is then renamed inside the store. Neither needs local disk.
+"""
+
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+
+from blake3 import blake3
+
+from modelcache.errors import Corrupt, Invalid, ModelcacheError, NotFound
+from modelcache.publish.content import Content, Pieces
+from modelcache.publish.hints import read_hint, write_hint
+from modelcache.publish.job import LARGE_WIDTH, SMALL_WIDTH, Job
+from modelcache.publish.reading import hash_object
+from modelcache.snapshot import layout
+from modelcache.snapshot.digests import CHUNK_SIZE, BlobHasher, BlobSpec, digest_of
+from modelcache.snapshot.manifest import MAX_FILE_SIZE, MAX_FILES, File, Hub, Manifest
+from modelcache.sources import DirectoryStore, Store
+
+# One request lists 1,000 blobs, for about what 100 requests about one blob each would cost.
+_LISTED_PER_FILE = 10
+_WORTH_LISTING = 100
+
+
+class Writer:
+    """Adds snapshots to a store, without naming them. `repair` re-hashes the blobs it reuses."""
+
+    def __init__(self, store: Store, job: Job | None = None, *, repair: bool = False) -> None:
+        self.store = store
+        self.job = job or Job()
+        self.uploaded_bytes = 0
+        self.repaired_blobs = 0
+        self._repair = repair
+        self._lock = threading.Lock()
+        self._claimed: set[str] = set()
+        self._listed: dict[str, int] | None = None
+
+    def snapshot(
+        self,
+        contents: Sequence[Content],
+        empty_dirs: Iterable[str] = (),
+        hub: Hub | None = None,
+        *,
+        earlier: Manifest | None = None,
+        confirm: Callable[[], None] | None = None,
+    ) -> Manifest:
+        """Store the blobs, then the manifest.
+
+        Files that `earlier`, a snapshot of the same Hub commit, also has are not read again.
+        `confirm` may raise between the two steps.
+        """
+        _check_limits(contents)
+        known = {file.path: file for file in earlier.files()} if earlier else {}
+        files: list[File] = []
+
+        def add(content: Content) -> None:
+            spec = self._reuse(content, known.get(content.path)) or self._store(content)
+            hashes = content.git_id, content.sha256
+            files.append(
+                File(content.path, spec.size, spec.blob, spec.table, content.executable, *hashes)
+            )
+
+        self._claimed.clear()
+        self._listed = self._list_blobs(len(contents))
+        self.job.expect(sum(content.size for content in contents))
+        large = sorted((c for c in contents if c.size > CHUNK_SIZE), key=lambda c: -c.size)
+        small = [content for content in contents if content.size <= CHUNK_SIZE]
+        # Small files go first, as most mistakes show in them.
+        self.job.each(add, small, min(SMALL_WIDTH, len(small)))
+        self.job.each(add, large, min(LARGE_WIDTH, len(large)))
+        if confirm:
+            confirm()
+        manifest = Manifest.build(files, empty_dirs, hub)
+        try:
+            self.store.read_manifest(manifest.id)
+        except (NotFound, Corrupt, Invalid):
+            self.store.write(layout.manifest_key(manifest.id), manifest.data)
+        return manifest
+
+    def _list_blobs(self, files: int) -> dict[str, int] | None:
+        """Every blob's size, if listing them is cheaper than asking about each file."""
+        if files < _WORTH_LISTING or isinstance(self.store, DirectoryStore):
+            return None
+        limit = min(files * _LISTED_PER_FILE, MAX_FILES)
+        sizes = {entry.key: entry.size for entry in islice(self.store.walk(layout.BLOBS), limit)}
+        return sizes if len(sizes) < limit else None
+
+    def _has(self, digest: str, size: int) -> bool:
+        key = layout.blob_key(digest)
+        if self._listed is None:
+            entry = self.store.stat(key)
+            found = entry.size if entry else None
+        else:
+            found = self._listed.get(key)
+        if found != size or not self._repair:
+            return found == size
+        self.job.expect(size)
+        spec = hash_object(self.store, key, size, self.job)
+        return spec is not None and spec.blob == digest
+
+    def _put(self, digest: str, size: int, send: Callable[[str], None]) -> bool:
+        """Call `send` with the blob's key, unless the store has it or another thread is on it."""
+        with self._lock:
+            if digest in self._claimed:
+                return False
+            self._claimed.add(digest)
+        if self._has(digest, size):
+            return False
+        replaces = self._repair and self.store.stat(layout.blob_key(digest)) is not None
+        send(layout.blob_key(digest))
+        with self._lock:
+            self.uploaded_bytes += size
+            self.repaired_blobs += replaces
+        return True
+
+    def _put_bytes(self, data: bytes) -> str:
+        digest = digest_of(data)
+        self._put(digest, len(data), lambda key: self.store.write(key, data))
+        return digest
+
+    def _reuse(self, content: Content, earlier: File | None) -> BlobSpec | None:
+        spec = earlier.spec if earlier else None
+        hub_hash = content.sha256 or content.git_id
+        if spec is None and hub_hash and content.size > CHUNK_SIZE:
+            spec = read_hint(self.store, layout.hint_key(hub_hash))
+        if spec is None or spec.size != content.size or not self._has(spec.blob, spec.size):
+            return None
+        if spec.table and not self._has(spec.table, spec.table_size):
+            return None
+        self.job.advance(content.size)
+        return spec
+
+    def _store(self, content: Content) -> BlobSpec:
+        if content.size <= CHUNK_SIZE:
+            data = b"".join(map(bytes, content.checked()))
+            content.refuse_lfs_pointer(data)
+            spec = BlobSpec(self._put_bytes(data), len(data))
+            self.job.advance(len(data))
+            return spec
+        hasher = BlobHasher()
+        (self._read_twice if content.is_local else self._read_once)(content, hasher)
+        self._put_bytes(hasher.table())
+        if hub_hash := content.sha256 or content.git_id:
+            write_hint(self.store, hub_hash, hasher.spec())
+        return hasher.spec()
+
+    def _read_twice(self, content: Content, hasher: BlobHasher) -> None:
+        with closing(content.checked()) as pieces:
+            for piece in pieces:
+                hasher.update(piece)
+                self.job.advance()
+        digest = hasher.spec().blob
+
+        def again() -> Pieces:
+            check = blake3()
+            with closing(content.read()) as pieces:
+                for piece in pieces:
+                    check.update(piece)
+                    self.job.advance(len(piece))
+                    yield piece
+            if check.hexdigest() != digest:
+                raise Corrupt(f"{content.path!r} changed while it was read; publish it again")
+
+        if not self._put(digest, content.size, lambda key: self._upload(key, content, again())):
+            self.job.advance(content.size)
+
+    def _read_once(self, content: Content, hasher: BlobHasher) -> None:
+        def hashed() -> Pieces:
+            with closing(content.checked()) as pieces:
+                for piece in pieces:
+                    hasher.update(piece)
+                    self.job.advance(len(piece))
+                    yield piece
+
+        staged = layout.TEMPORARY + uuid.uuid4().hex
+        self._upload(staged, content, hashed())
+        try:
+            size = content.size
+            self._put(hasher.spec().blob, size, lambda key: self.store.rename(staged, key, size))
+        finally:
+            with suppress(ModelcacheError):  # gc gets it otherwise
+                self.store.delete(staged)
+
+    def _upload(self, key: str, content: Content, pieces: Pieces) -> None:
+        with closing(pieces):
+            self.store.upload(key, content.size, pieces)
+
+
+def _check_limits(contents: Sequence[Content]) -> None:
+    if len(contents) > MAX_FILES:
+        raise Invalid(f"{len(contents)} files are over the limit of {MAX_FILES}; use --exclude")
+    for content in contents:
+        if content.size > MAX_FILE_SIZE:
+            raise Invalid(f"{content.path!r} is over {MAX_FILE_SIZE >> 40} TiB; split it")
