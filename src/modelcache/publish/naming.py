@@ -34,11 +34,23 @@ def writing(store: Store) -> Iterator[leases.Lease]:
         yield lease
 
 
-def manifest_at(store: Store, key: str) -> Manifest | None:
-    """The snapshot that a ref or commit names, or None if it is missing or damaged."""
+def manifest_of(store: Store, snapshot: str) -> Manifest | None:
+    """None if it is missing or damaged."""
     with suppress(NotFound, Invalid, Corrupt):
-        return store.read_manifest(store.read_pointer(key))
+        return store.read_manifest(snapshot)
     return None
+
+
+def snapshot_at(store: Store, key: str) -> str | None:
+    """What a ref or commit names, or None if it is missing or damaged."""
+    with suppress(NotFound, Invalid):
+        return store.read_pointer(key)
+    return None
+
+
+def manifest_at(store: Store, key: str) -> Manifest | None:
+    snapshot = snapshot_at(store, key)
+    return manifest_of(store, snapshot) if snapshot else None
 
 
 def retire(store: Store, repo: Repo, snapshot: str) -> None:

@@ -125,7 +125,8 @@ class Writer:
         return digest
 
     def _reuse(self, content: Content, earlier: File | None) -> BlobSpec | None:
-        spec = earlier.spec if earlier else None
+        contradicted = earlier and len({earlier.git_id, content.git_id} - {None}) > 1
+        spec = earlier.spec if earlier and not contradicted else None
         hub_hash = content.sha256 or content.git_id
         if spec is None and hub_hash and content.size > CHUNK_SIZE:
             spec = read_hint(self.store, layout.hint_key(hub_hash))

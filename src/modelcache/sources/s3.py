@@ -162,6 +162,11 @@ class S3Store(Store):
         copy(self, source, key, size)
         self.delete(source)
 
+    def abort_uploads(self, prefixes: tuple[str, ...]) -> None:
+        from modelcache.sources.s3_upload import abort_unfinished
+
+        abort_unfinished(self, prefixes)
+
     def swap(self, key: str, old: bytes | None, new: bytes) -> None:
         def current() -> tuple[bytes | None, str]:
             with suppress(NotFound):

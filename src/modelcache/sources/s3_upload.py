@@ -82,8 +82,7 @@ def abort_unfinished(store: "S3Store", prefixes: tuple[str, ...]) -> None:
                 _Parts(store, found["Key"].removeprefix(store.prefix), found["UploadId"]).abort()
         if not page["IsTruncated"]:
             return
-        options |= {"KeyMarker": page["NextKeyMarker"]}
-        options |= {"UploadIdMarker": page["NextUploadIdMarker"]}
+        options.update(KeyMarker=page["NextKeyMarker"], UploadIdMarker=page["NextUploadIdMarker"])
 
 
 def _target(store: "S3Store", key: str) -> Any:
@@ -144,7 +143,7 @@ def _multipart(store: "S3Store", key: str, size: int) -> Iterator[_Parts]:
     except BaseException as error:
         with suppress(ModelcacheError):
             parts.abort()
-        if isinstance(error, NotFound) and key in str(error):
+        if isinstance(error, NotFound) and key in str(error):  # the upload, not its source
             raise Unavailable(f"{store.location}/{key}: the upload was aborted; retry") from None
         raise
 
@@ -186,7 +185,7 @@ class _Pieces:
             buffer, self._rest = buffer[length:], self._rest[length:]
 
     def finish(self) -> None:
-        if self._rest or next(self._pieces, None):
+        if self._rest or any(self._pieces):
             raise Corrupt(f"the content for {self._key} is longer than promised")
 
 

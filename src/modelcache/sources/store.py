@@ -78,6 +78,9 @@ class Store(ABC):
     def delete(self, key: str) -> None:
         """Remove an object, if it is there."""
 
+    def abort_uploads(self, prefixes: tuple[str, ...]) -> None:  # noqa: B027
+        """Free what killed uploads left under these prefixes, where no listing shows it."""
+
     def write(self, key: str, data: bytes) -> None:
         self.upload(key, len(data), [data])
 
