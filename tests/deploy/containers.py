@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from support import REPO, require
@@ -17,6 +18,11 @@ DEVICES = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"]
 def require_containers():
     can = os.geteuid() == 0 and os.path.exists("/dev/fuse")
     require(can and not subprocess.run(["unshare", "-m", "true"]).returncode, "root and FUSE")
+
+
+def holds_fuse(pid):
+    with suppress(FileNotFoundError):
+        return any(os.readlink(fd) == "/dev/fuse" for fd in Path(f"/proc/{pid}/fd").iterdir())
 
 
 def contained(root, command, mounts, filesystems, *, fuse, writable):

@@ -19,7 +19,7 @@ from modelcache.settings import parse_size
 from support import require, write_tree
 from support.cgroups import memory_cgroup, parent_cgroup
 
-from .containers import PATH, contained, require_containers
+from .containers import PATH, contained, holds_fuse, require_containers
 from .control_plane import NAMESPACE
 
 
@@ -33,7 +33,18 @@ class Container:
 
     @property
     def log(self):
-        return self._log.read_text()
+        return self.output.decode()
+
+    @property
+    def output(self):
+        return self._log.read_bytes()
+
+    def waits_in_kernel(self):
+        """Whether it sleeps on a FUSE request."""
+        return "request_wait_answer" in Path(f"/proc/{self.process.pid}/wchan").read_text()
+
+    def holds_fuse(self):
+        return holds_fuse(self.process.pid)
 
     def get(self, path, scheme="http"):
         port = self.spec["ports"][0]["containerPort"]

@@ -19,7 +19,8 @@ labels:
 {{- end }}
 
 {{- define "modelcache.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+image: {{ printf "%s:%v" .Values.image.repository (kindIs "string" $tag | ternary $tag (int64 $tag)) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
