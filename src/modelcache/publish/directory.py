@@ -13,7 +13,7 @@ from modelcache.publish.content import Content, Pieces
 from modelcache.publish.selection import Selection
 from modelcache.publish.writer import Writer
 from modelcache.snapshot.digests import CHUNK_SIZE
-from modelcache.snapshot.manifest import Manifest, check_path, parents_of
+from modelcache.snapshot.manifest import Manifest, check_path
 from modelcache.sources import DirectoryStore, Store
 
 # What `git clone` and `hf download --local-dir` keep for themselves; the first doubles the weights.
@@ -68,14 +68,13 @@ class LocalTree:
             names = sorted(os.listdir(source))
         if (status.st_dev, status.st_ino) in ancestors:
             raise Invalid(f"{source!r} is a symlink loop; remove it, or use --exclude")
-        if directory and not names and self._selection.takes(directory):
+        if directory and not names and self._selection.takes(directory + "/"):
             check_path(directory)
             self.empty_dirs.append(directory)
         ancestors |= {(status.st_dev, status.st_ino)}
         for name in names:
             path = f"{directory}/{name}" if directory else name
-            excluded = any(map(self._selection.excludes, (path, *parents_of(path))))
-            if not (excluded or path in _BOOKKEEPING):
+            if not (self._selection.excludes(path) or path in _BOOKKEEPING):
                 self._add(path, ancestors)
 
     def _add(self, path: str, ancestors: frozenset[tuple[int, int]]) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from posixpath import basename
 
+from modelcache.snapshot.manifest import parents_of
+
 _WEIGHTS = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5"),
     *(".msgpack", ".ot", ".tflite", ".mlmodel", ".npz", ".pb", ".nemo", ".keras"),
@@ -22,7 +24,7 @@ class Selection:
     exclude: tuple[str, ...] = ()
 
     def excludes(self, path: str) -> bool:
-        return _matches(path, self.exclude)
+        return any(_matches(name, self.exclude) for name in (path, *parents_of(path)))
 
     def takes(self, path: str) -> bool:
         return (not self.include or _matches(path, self.include)) and not self.excludes(path)

@@ -1,5 +1,6 @@
 """boto3's part of an S3 store: credentials, the endpoint, signing, and what its errors mean."""
 
+import io
 import os
 import re
 from collections.abc import Mapping
@@ -54,6 +55,7 @@ class Session:
             self.client = Session(bucket, endpoint_url, "auto").client
         if region == "auto" and self.client.meta.endpoint_url.endswith(".amazonaws.com"):
             raise Invalid("r2:// needs --endpoint-url https://<account>.r2.cloudflarestorage.com")
+        self.client.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
         credentials = core.get_credentials()
         if credentials is None:
             raise Denied("no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
@@ -73,6 +75,12 @@ class Session:
         keys = self._credentials.get_frozen_credentials()
         S3SigV4Auth(keys, "s3", self.region).add_auth(request)
         return str(request.url), dict(request.headers)
+
+
+def _send_small_body_at_once(request: AWSRequest, **_: object) -> None:
+    # Asking leave to send it would double the round trips of a tree of small files.
+    if isinstance(request.data, io.BytesIO):
+        del request.headers["Expect"]
 
 
 def error_code(body: bytes) -> str:

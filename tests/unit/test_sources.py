@@ -1,0 +1,139 @@
+"""A directory and a bucket keep the same contract."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from modelcache.errors import Conflict, Corrupt, Denied, Invalid, NotFound, Throttled, Unavailable
+from modelcache.sources import open_store, retry
+from modelcache.sources.direct_io import chunk_buffers
+from modelcache.sources.s3_session import classify
+from support import MIB, noise
+
+
+@pytest.fixture(params=["directory", "bucket"])
+def store(request, tmp_path):
+    if request.param == "directory":
+        return open_store(f"{tmp_path}/store/")
+    bucket = request.getfixturevalue("bucket")
+    return open_store(f"{bucket.location}/a prefix/", bucket.endpoint)
+
+
+class Chunks(list):
+    abandoned = False
+
+    def __init__(self):
+        self.buffer = chunk_buffers()[0]
+
+    def filled(self, length):
+        self.append(bytes(self.buffer[:length]))
+
+
+def test_keys_with_any_characters(store):
+    keys = {"d/a b", "d/a+b", "d/a%2Fb", "d/é#?", "d/sub/x", "dd"}
+    for key in keys:
+        store.write(key, key.encode())
+    assert all(store.read(key, 100) == key.encode() for key in keys)
+    assert all(store.stat(key).size == len(key.encode()) for key in keys)
+    assert {entry.key for entry in store.walk("d/")} == keys - {"dd"}
+    assert set(store.children("d/")) == {"a b", "a+b", "a%2Fb", "é#?", "sub/"}
+
+
+def test_absence(store):
+    store.write("key", b"12")
+    assert store.stat("ke") is None and store.read_marker() is None
+    assert list(store.walk("none/")) == list(store.children("none/")) == []
+    with pytest.raises(Invalid, match="over the limit"):
+        store.read("key", 1)
+    store.delete("key")
+    store.delete("key")
+    with pytest.raises(NotFound):
+        store.read("key", 2)
+    with pytest.raises(NotFound):
+        store.stream("key", 0, 2, Chunks())
+
+
+def test_a_range_arrives_in_chunks_and_a_short_object_is_corrupt(store):
+    data, chunks = noise(1, 2 * MIB + 3), Chunks()
+    store.write("k", data)
+    store.stream("k", MIB, MIB + 3, chunks)
+    assert chunks == [data[MIB : 2 * MIB], data[2 * MIB :]]
+    for offset in (2 * MIB, 3 * MIB):
+        with pytest.raises(Corrupt):
+            store.stream("k", offset, 4, Chunks())
+
+
+def test_a_failed_upload_keeps_the_old_object(store):
+    def pieces():
+        yield b"new"
+        raise Corrupt("bad")
+
+    store.write("k", b"old")
+    with pytest.raises(Corrupt):
+        store.upload("k", 3, pieces())
+    assert [entry.key for entry in store.walk("")] == ["k"] and store.read("k", 3) == b"old"
+
+
+def test_rename(store):
+    store.write("a", b"1")
+    store.rename("a", "b/c", 1)
+    assert store.stat("a") is None and store.read("b/c", 1) == b"1"
+
+
+def test_one_swap_wins(store):
+    def swap(old, new):
+        with suppress(Conflict):
+            store.swap("k", old, new)
+            return new
+
+    old = None
+    for turn in range(2):
+        values = [b"%d %d" % (turn, n) for n in range(8)]
+        with ThreadPoolExecutor(8) as pool:
+            (old,) = filter(None, pool.map(swap, [old] * 8, values))
+        assert store.read("k", 10) == old
+
+
+def test_a_manifest_must_match_its_id(store):
+    store.write(f"snapshots/{'a' * 64}.json", b"{}")
+    with pytest.raises(Corrupt):
+        store.read_manifest("a" * 64)
+
+
+@pytest.mark.parametrize("location", ["", "gs://bucket", "s3://", "https://host/bucket"])
+def test_bad_locations(location):
+    with pytest.raises(Invalid):
+        open_store(location)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "kind"),
+    [
+        (404, "NoSuchKey", NotFound),
+        (404, "", Unavailable),
+        (404, "NoSuchBucket", Denied),
+        (403, "AccessDenied", Denied),
+        (400, "ExpiredToken", Denied),
+        (429, "", Throttled),
+        (503, "SlowDown", Throttled),
+        (500, "", Unavailable),
+        (412, "PreconditionFailed", Conflict),
+    ],
+)
+def test_only_the_stores_own_word_means_absent(status, code, kind):
+    assert type(classify("k", status, code)) is kind
+
+
+@pytest.mark.parametrize(("error", "tries"), [(Throttled, 10), (Denied, 3), (NotFound, 1)])
+def test_what_is_retried(monkeypatch, error, tries):
+    monkeypatch.setattr(retry, "backoff", lambda failures: 0)
+    attempts = []
+
+    def attempt():
+        attempts.append(error)
+        raise error("no")
+
+    with pytest.raises(error):
+        retry.retrying(attempt)
+    assert len(attempts) == tries
