@@ -1,0 +1,148 @@
+"""The ways to read files, each run as a process of its own so that a hung mount cannot hang us.
+
+A reader is a generator. It yields once when it is set up, again when the timed part is over, and
+last gives the digests of what it read. The parent sends a line to start each step.
+"""
+
+import json
+import mmap
+import os
+import random
+import sys
+import time
+from contextlib import suppress
+
+from blake3 import blake3
+
+MIB = 1 << 20
+TENSOR = 16 * MIB
+HEADER = 64 << 10
+
+
+def _digests(files):
+    """Hash through the descriptors that were read, whose page cache holds what was delivered."""
+    buffer, digests = memoryview(bytearray(MIB)), {}
+    for name, file in files.items():
+        hasher = blake3()
+        file.seek(0)
+        while count := file.readinto(buffer):
+            hasher.update(buffer[:count])
+        digests[name] = hasher.hexdigest()
+    return digests
+
+
+def _open(name):
+    return open(name, "rb", buffering=0)
+
+
+def _map(file):
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def sequential(root, names):
+    buffer, files, longest_wait = bytearray(b"x" * MIB), {}, 0
+    yield
+    for name in names:
+        files[name], last = _open(f"{root}/{name}"), time.monotonic()
+        while files[name].readinto(buffer):
+            previous, last = last, time.monotonic()
+            longest_wait = max(longest_wait, last - previous)
+    yield {"longest_wait": longest_wait, "last_read": last}
+    yield _digests(files)
+
+
+def shuffled_mmap(root, names, rank=0, ranks=1):
+    """Map every file, then copy out each tensor in a random order, as a loader does."""
+    buffer = memoryview(bytearray(b"x" * TENSOR))
+    yield
+    files = {name: _open(f"{root}/{name}") for name in names}
+    views = map(_map, files.values())
+    tensors = [view[at : at + TENSOR] for view in views for at in range(0, len(view), TENSOR)]
+    random.Random(rank).shuffle(tensors)
+    for tensor in tensors:
+        buffer[: len(tensor)] = tensor
+    yield
+    yield _digests({name: files[name] for name in names[rank::ranks]})
+
+
+def whole_files(root, names):
+    contents = {}
+    yield
+    for name in names:
+        with _open(f"{root}/{name}") as file:
+            contents[name] = file.read()
+    yield
+    yield {name: blake3(data).hexdigest() for name, data in contents.items()}
+
+
+def from_pretrained(root, names, source):
+    """Load a language model and run it once. This one needs the interpreter that has torch."""
+    import torch
+    from transformers import AutoModelForCausalLM, logging
+
+    def logits(path):
+        with torch.no_grad():
+            return AutoModelForCausalLM.from_pretrained(path)(torch.arange(16)[None]).logits
+
+    logging.disable_progress_bar()
+    expected = logits(source)  # which also takes lazy imports out of the timed part
+    yield
+    found = logits(root)
+    yield
+    assert torch.equal(found, expected), "the logits differ"
+    yield {}
+
+
+def peek(root, names, source, by_mmap=False, offsets=(0,), size=HEADER):
+    """Read a little of each file, and compare it with the copy in `source`."""
+    pieces, waits = {}, []
+    yield
+    for name in names:
+        with _open(f"{root}/{name}") as file:
+            for at in offsets:
+                start = time.monotonic()
+                if by_mmap:
+                    pieces[name, at] = bytes(_map(file)[at : at + size])
+                else:
+                    pieces[name, at] = os.pread(file.fileno(), size, at)
+                waits.append(time.monotonic() - start)
+    yield {"waits": waits}
+    for (name, at), piece in pieces.items():
+        with _open(f"{source}/{name}") as file:
+            assert piece == os.pread(file.fileno(), size, at), f"{name} differs at {at}"
+    yield {}
+
+
+def metadata(root, names, call, count):
+    """Make `count` calls of one kind, after one untimed pass."""
+    root = os.path.realpath(root)
+    function, paths = {
+        "stat": (os.stat, [f"{root}/{name}" for name in names]),
+        "listdir": (os.listdir, sorted({os.path.dirname(f"{root}/{name}") for name in names})),
+        "missing": (os.stat, [f"{root}/{name}.absent" for name in names]),
+    }[call]
+    expected = FileNotFoundError if call == "missing" else ()
+    # Relative names keep the depth of the root out of the comparison.
+    os.chdir(root)
+    paths = [os.path.relpath(path) for path in paths]
+    for batch in (paths, [paths[n % len(paths)] for n in range(count)]):
+        for path in batch:
+            with suppress(expected):
+                function(path)
+        yield
+    yield {}
+
+
+def main():
+    request = json.loads(sys.stdin.readline())
+    steps = globals()[request.pop("reader")](**request)
+    while True:
+        start = time.monotonic()
+        result = next(steps)
+        print(json.dumps({"start": start, "end": time.monotonic(), "result": result}), flush=True)
+        if not sys.stdin.readline():
+            return
+
+
+if __name__ == "__main__":
+    main()

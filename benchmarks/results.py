@@ -1,0 +1,120 @@
+"""The lines of the results table, and the JSON file that keeps them."""
+
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import msgspec
+
+from support import REPO, find_tool
+
+OURS = "ours"
+
+
+class Metric(NamedTuple):
+    unit: str
+    of: Callable
+
+
+THROUGHPUT = Metric("GB/s", lambda sample: sample.size / sample.seconds / 1e9)
+SECONDS = Metric("s", lambda sample: sample.seconds)
+MILLISECONDS = Metric("ms", lambda sample: sample.seconds * 1000)
+
+
+def detail(key, unit, divisor=1):
+    return Metric(unit, lambda sample: sample.details[key] / divisor)
+
+
+class Target(msgspec.Struct, omit_defaults=True):
+    """Bounds on our median: divided by that of `versus` if it is given, else as it is."""
+
+    versus: str | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+class Figures(msgspec.Struct):
+    values: list[float]
+    cpu: list[float]
+    cpu_unit: str
+
+
+class Line(msgspec.Struct, omit_defaults=True):
+    title: str
+    unit: str
+    figures: dict[str, Figures]
+    targets: list[Target] = []
+    note: str = ""
+
+    def median(self, name):
+        return median(self.figures[name].values)
+
+    def outcomes(self):
+        """Each target whose contestant ran, with what it measures and whether that is in bounds."""
+        for target in self.targets:
+            if target.versus is None or target.versus in self.figures:
+                found = self.median(OURS) / (self.median(target.versus) if target.versus else 1)
+                too_low = target.at_least is not None and found < target.at_least
+                too_high = target.at_most is not None and found > target.at_most
+                yield target, found, not (too_low or too_high)
+
+
+def line(title, metric, samples, *targets, note=""):
+    """A line from each contestant's samples."""
+    figures = {
+        name: Figures(
+            [round(metric.of(sample), 6) for sample in taken],
+            [round(sample.cpu_seconds / (sample.size / 1e9 or 1), 4) for sample in taken],
+            "s/GB" if taken[0].size else "s",
+        )
+        for name, taken in samples.items()
+    }
+    return Line(title, metric.unit, figures, list(targets), note)
+
+
+class RowResult(msgspec.Struct, omit_defaults=True):
+    machine: str
+    commit: str
+    lines: list[Line] = []
+    error: str = ""
+
+
+def load(path):
+    if not path.exists():
+        return {}
+    return msgspec.json.decode(path.read_bytes(), type=dict[str, RowResult])
+
+
+def merge(path, name, result):
+    """Replace one row in the file, and leave the others."""
+    encoded = msgspec.json.encode(load(path) | {name: result})
+    temporary = path.with_suffix(".tmp")
+    temporary.write_bytes(msgspec.json.format(encoded, indent=1) + b"\n")
+    temporary.replace(path)
+
+
+def _output(*command):
+    return subprocess.run(command, capture_output=True, text=True, cwd=REPO).stdout.strip()
+
+
+def describe_commit():
+    return _output("git", "describe", "--always", "--dirty")
+
+
+def describe_machine(work):
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") / 2**30
+    parts = [
+        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}",
+        f"{memory:.0f} GiB of memory",
+        _output("findmnt", "--noheadings", "--output=FSTYPE", "--target", work),
+        f"Linux {platform.release().partition('-')[0]}",
+        f"Python {platform.python_version()}",
+        _output(find_tool("rclone"), "version").splitlines()[0].removesuffix("-DEV"),
+    ]
+    return ", ".join(parts)

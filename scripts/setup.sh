@@ -1,0 +1,78 @@
+# Sourced by the other scripts: installs what is missing on a Debian or Ubuntu machine.
+# Apart from Debian's packages, everything goes into .venv and .tools in this checkout.
+# shellcheck shell=bash
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+say() { echo "==> $*" >&2; }
+die() { echo "$0: $*" >&2; exit 1; }
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    else
+        command -v sudo >/dev/null || die "needs root or sudo to run: $*"
+        sudo "$@"
+    fi
+}
+
+apt_update() {
+    [[ ${apt_is_updated-} ]] || as_root apt-get update -qq
+    apt_is_updated=yes
+}
+
+apt_install() {
+    local package missing=()
+    command -v apt-get >/dev/null || { say "no apt-get here; assuming you have: $*"; return; }
+    for package; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "installing ${missing[*]}"
+    apt_update
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --no-install-recommends "${missing[@]}"
+}
+
+# Each directory under .tools records what was asked for, so that a changed or interrupted install
+# is done again.
+is_installed() { [[ $(cat ".tools/$1/.installed" 2>/dev/null) == "${*:2}" ]]; }
+mark_installed() { echo "${*:2}" >".tools/$1/.installed"; }
+
+# pip_install NAME REQUIREMENT...: a virtual environment in .tools/NAME.
+pip_install() {
+    is_installed "$@" && return
+    say "installing ${*:2} into .tools/$1"
+    [[ -x .tools/$1/bin/pip ]] || python3 -m venv ".tools/$1"
+    ".tools/$1/bin/pip" install --quiet "${@:2}"
+    mark_installed "$@"
+}
+
+conda_client() { command -v micromamba || command -v mamba || command -v conda; }
+
+# conda_install NAME PACKAGE...: conda-forge's programs in .tools/NAME/bin.
+conda_install() {
+    local verb=create
+    is_installed "$@" && return
+    say "installing ${*:2} into .tools/$1"
+    [[ -d .tools/$1/conda-meta ]] && verb=install
+    "$(conda_client)" "$verb" --yes --quiet --prefix "$PWD/.tools/$1" \
+        --override-channels --channel conda-forge "${@:2}"
+    mark_installed "$@"
+}
+
+# install_project [UV SYNC FLAG...]: modelcache and its locked dependencies in .venv.
+install_project() {
+    # pyfuse3 has no wheel, and compiles against libfuse3.
+    apt_install ca-certificates fuse3 gcc libc6-dev libfuse3-dev pkg-config python3-dev python3-venv
+    pip_install uv uv==0.14.0
+    .tools/uv/bin/uv sync --quiet --locked --inexact "$@"
+}
+
+# Apart from .venv, so that modelcache is tested without torch and the loaders without modelcache.
+install_loaders() {
+    pip_install models torch==2.13.0 transformers==5.27.1 sentence-transformers==6.3.0 \
+        huggingface-hub==2.9.0 blake3
+}
