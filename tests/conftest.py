@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from support import find_tool, require
+from support.mounts import Mount
 from support.s3 import DUMMY_AWS, s3_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -26,3 +27,16 @@ def s3(tmp_path_factory):
 @pytest.fixture
 def bucket(s3):
     return s3.new_bucket()
+
+
+@pytest.fixture
+def mount(tmp_path):
+    """A node with a directory origin. Call `start` on it."""
+    with Mount(tmp_path) as node:
+        yield node
+
+
+@pytest.fixture
+def s3_mount(tmp_path, bucket):
+    with Mount(tmp_path, bucket.flags) as node:
+        yield node

@@ -43,6 +43,10 @@ class DirectFile:
             return False
         return on
 
+    def use_page_cache(self) -> None:
+        """Allow reads of any size and alignment."""
+        self._direct = self._set_direct(False)
+
     def read_into(self, buffer: memoryview, offset: int, length: int) -> int:
         """Read into an aligned buffer. Returns less than `length` only at the end of the file."""
         whole_blocks = buffer[: -(-length // BLOCK) * BLOCK]

@@ -40,7 +40,6 @@ class HttpClient:
         curl.setopt(pycurl.PATH_AS_IS, True)
         curl.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)
         curl.setopt(pycurl.CAINFO, self._ca_bundle)
-        curl.setopt(pycurl.SUPPRESS_CONNECT_HEADERS, True)
         curl.setopt(pycurl.BUFFERSIZE, 128 << 10)
         curl.setopt(pycurl.CONNECTTIMEOUT, CONNECT_SECONDS)
         curl.setopt(pycurl.LOW_SPEED_LIMIT, _TRICKLE_BYTES_PER_SECOND)

@@ -140,6 +140,9 @@ class S3Store(Store):
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
 
+    def has_any(self, prefix: str) -> bool:
+        return any(page.get("Contents") for page in self._pages(prefix, MaxKeys=1))
+
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in self._pages(prefix):
             items = page.get("Contents", [])

@@ -81,6 +81,9 @@ class Store(ABC):
     def abort_uploads(self, prefixes: tuple[str, ...]) -> None:  # noqa: B027
         """Free what killed uploads left under these prefixes, where no listing shows it."""
 
+    def has_any(self, prefix: str) -> bool:
+        return next(self.children(prefix), None) is not None
+
     def write(self, key: str, data: bytes) -> None:
         self.upload(key, len(data), [data])
 

@@ -1,0 +1,1 @@
+"""The node's cache: the CAS, the scheduler that fills it, eviction, and the catalog."""

@@ -1,0 +1,261 @@
+"""What refs exist and what they name.
+
+The origin is the authority. The node's copy, and then a volume's, serves only while the origin
+fails, so cached models load in an outage and a stale volume cannot redirect a model. A call that
+has to wait for a source raises `Pending`.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from time import monotonic
+from typing import Any, TypeVar
+
+from modelcache.cache.index import Index, Snapshot
+from modelcache.cache.questions import MISS_SECONDS, Question, Questions
+from modelcache.cache.state import State
+from modelcache.errors import Corrupt, Invalid, ModelcacheError, NotFound, Unavailable
+from modelcache.snapshot import layout
+from modelcache.snapshot.refs import Ref
+from modelcache.sources import Store
+from modelcache.sources.registry import Registry
+from modelcache.sources.source import Source
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# How long the origin may be silent before a copy is used. The first answer also loads boto3.
+_PATIENCE_SECONDS, _FIRST_PATIENCE_SECONDS = 2, 5
+_STALE_NOTICE_SECONDS = 60
+_LAST_CHARACTER = "\U0010ffff"
+
+
+class Catalog:
+    def __init__(
+        self, state: State, index: Index, registry: Registry, refresh: float, memory: int
+    ) -> None:
+        self._state = state
+        self._index = index
+        self._registry = registry
+        self.keep_seconds = refresh / 3
+        """How long we, and then the kernel, may each believe a ref."""
+        self._origin = Questions("ask-origin", 8, memory // 2)
+        self._volumes = Questions("ask-volumes", 2, memory // 4)
+        self._manifests = Questions("load-manifest", 3, memory // 4)
+        self._indexing = threading.Lock()
+        self._patience = _FIRST_PATIENCE_SECONDS
+        self._stale_until = 0.0
+
+    @property
+    def serving_stale(self) -> bool:
+        """Whether the latest ref came from a copy, because the origin failed."""
+        return monotonic() < self._stale_until
+
+    def pointer(self, key: str) -> str | None:
+        """The snapshot that a ref or commit key names."""
+        return self._ask(
+            key,
+            lambda store, _: _read_pointer(store, key),
+            lambda: self.copy_of(key) or self._copy_by_way_of_a_ref(key),
+            lambda snapshot: self._keep_copy(key, snapshot),
+            self.keep_seconds,
+        )
+
+    def exists(self, prefix: str) -> bool:
+        """Whether any key lies under a prefix."""
+
+        def note(found: bool) -> None:
+            if not found:
+                self._state.run(f"DELETE FROM pointers WHERE {_UNDER}", *_bounds(prefix))
+
+        return self._ask(
+            ("exists", prefix),
+            lambda store, _: store.has_any(prefix),
+            lambda: bool(self._copies_under(prefix, limit=1)),
+            note,
+            self.keep_seconds,
+        )
+
+    def children(self, prefix: str) -> list[str]:
+        """The names one level under a prefix."""
+
+        def copies() -> list[str]:
+            if prefix == layout.SNAPSHOTS:
+                return [f"{snapshot}.json" for snapshot in self._index.public_ids()]
+            return list({key.partition("/")[0] for key in self._copies_under(prefix)})
+
+        return self._listing(
+            ("children", prefix),
+            lambda store: (name.rstrip("/") for name in store.children(prefix)),
+            copies,
+        )
+
+    def keys(self, prefix: str) -> list[str]:
+        """Every key under a prefix, without the prefix."""
+        return self._listing(
+            ("keys", prefix),
+            lambda store: (entry.key.removeprefix(prefix) for entry in store.walk(prefix)),
+            lambda: self._copies_under(prefix),
+        )
+
+    def _listing(
+        self, key: Hashable, find: Callable[[Store], Iterable[str]], copy: Callable[[], list[str]]
+    ) -> list[str]:
+        def collect(store: Store, question: Question) -> list[str]:
+            names = []
+            for name in find(store):
+                names.append(name)
+                question.progressed()
+            return names
+
+        return self._ask(key, collect, copy, lambda _: None, MISS_SECONDS)
+
+    def forget(self, key: str) -> None:
+        """Make the next `pointer` ask the origin again."""
+        self._origin.forget(key)
+
+    def _ask(
+        self,
+        key: Hashable,
+        find: Callable[[Store, Question], T],
+        copy: Callable[[], T],
+        note: Callable[[T], None],
+        keep: float,
+    ) -> T:
+        def ask_origin(question: Question) -> T:
+            source = self._registry.ref_origin()
+            with source.reading() as operation:
+                operation.watched = False  # a long listing is not a hang
+                if not (found := find(source.store, question)):
+                    source.confirm_absence()
+            note(found)
+            self._patience, self._stale_until = _PATIENCE_SECONDS, 0
+            return found
+
+        def ask_volumes(question: Question) -> T | None:
+            for volume in self._registry.active("volume"):
+                with suppress(ModelcacheError), volume.reading():
+                    if found := find(volume.store, question):
+                        return found
+            return None
+
+        origin = self._origin.ask(key, ask_origin, keep)
+        found: Any = None
+        if not origin.answered and not isinstance(origin.error, Invalid) and self._failing(origin):
+            found = copy()
+            if not found:
+                volumes = self._volumes.ask(key, ask_volumes, keep)
+                found = volumes.value if origin.error is None else volumes.result()
+        if found:
+            self._stale_until = monotonic() + _STALE_NOTICE_SECONDS
+        answer: T = found or origin.result()
+        return answer
+
+    def _failing(self, question: Question) -> bool:
+        if question.future.done() or self._origin.silence() > self._patience:
+            return True
+        if monotonic() - question.progress_at > 2 * self._patience:
+            return True
+        # A fault may be old news, so the origin still gets a moment to answer.
+        with suppress(Unavailable):
+            return bool(self._registry.ref_origin().problem) and self._origin.silence() > 0.2
+        return True
+
+    def copy_of(self, key: str) -> str | None:
+        snapshot: str | None = self._state.value("SELECT snapshot FROM pointers WHERE key = ?", key)
+        return snapshot
+
+    def _copy_by_way_of_a_ref(self, key: str) -> str | None:
+        """A model that was cached through its ref alone also loads by commit in an outage."""
+        if not key.startswith(layout.COMMITS):
+            return None
+        repo, _, commit = key.removeprefix(layout.COMMITS).rpartition("/")
+        snapshot: str | None = self._state.value(
+            f"""SELECT id FROM pointers JOIN snapshots ON id = snapshot
+            WHERE {_UNDER} AND hub_commit = ?""",
+            *(*_bounds(f"{layout.REFS}{repo}/"), commit),
+        )
+        return snapshot
+
+    def pointers_to(self, snapshot: str) -> list[str]:
+        return self._state.column("SELECT key FROM pointers WHERE snapshot = ?", snapshot)
+
+    def refs_to(self, snapshot: str) -> list[Ref]:
+        keys = (key for key in self.pointers_to(snapshot) if key.startswith(layout.REFS))
+        return [Ref.from_path(key.removeprefix(layout.REFS)) for key in keys]
+
+    def _keep_copy(self, key: str, snapshot: str | None) -> None:
+        if snapshot != self.copy_of(key):
+            if snapshot:
+                self._state.run("REPLACE INTO pointers VALUES (?, ?)", key, snapshot)
+            else:
+                self._state.run("DELETE FROM pointers WHERE key = ?", key)
+
+    def _copies_under(self, prefix: str, limit: int = -1) -> list[str]:
+        query = f"SELECT key FROM pointers WHERE {_UNDER} LIMIT ?"
+        return [k.removeprefix(prefix) for k in self._state.column(query, *_bounds(prefix), limit)]
+
+    def snapshot(self, id: str) -> Snapshot | None:
+        """A published snapshot, indexed on first use."""
+        found = self._index.find(id)
+        if not (found and found.public):
+            sources = self._registry.fill_order()[1:]
+            self._manifests.ask(id, lambda _: self._load(id, sources, public=True), 1).result()
+            found = self._index.find(id)
+        return found if found and found.public else None
+
+    def _load(self, id: str, sources: list[Source], public: bool) -> bool:
+        failure: ModelcacheError | None = None
+        if public and not self._registry.active("origin"):
+            failure = Unavailable("no origin is in use")
+        for source in sources:
+            try:
+                with source.reading():
+                    manifest = source.store.read_manifest(id)
+            except NotFound:
+                continue
+            except (Unavailable, Corrupt, Invalid) as error:
+                log.warning("%s", failure := error)
+                continue
+            with self._indexing:
+                self._index.add(manifest, public)
+            return True
+        if failure:
+            raise failure
+        return False
+
+    def expose(self, name: str, id: str) -> Snapshot:
+        """Serve a snapshot of the private store under an unlisted name. This blocks."""
+        if not self._index.find(id):
+            self._load(id, [self._registry.private], public=False)
+        if not (snapshot := self._index.find(id)):
+            raise NotFound(f"the private store has no snapshot {id}")
+        self._state.run("INSERT OR IGNORE INTO private_names VALUES (?, ?)", name, id)
+        self._state.flush()
+        return snapshot
+
+    def withdraw(self, name: str) -> None:
+        self._state.run("DELETE FROM private_names WHERE name = ?", name)
+
+    def exposed(self, name: str) -> str | None:
+        id: str | None = self._state.value("SELECT snapshot FROM private_names WHERE name=?", name)
+        return id
+
+    def close(self) -> None:
+        for questions in (self._origin, self._volumes, self._manifests):
+            questions.close()
+
+
+_UNDER = "key >= ? AND key < ?"
+
+
+def _bounds(prefix: str) -> tuple[str, str]:
+    return prefix, prefix + _LAST_CHARACTER
+
+
+def _read_pointer(store: Store, key: str) -> str | None:
+    with suppress(NotFound):
+        return store.read_pointer(key)
+    return None

@@ -1,0 +1,50 @@
+"""How many requests to keep in flight, and how long to make each, from what they achieve.
+
+An object store limits each connection, so more connections mean more speed until the link or
+the CPU is full. From there on they only share it, and the rate of each falls. Width therefore
+grows while a connection keeps most of the best rate seen, and shrinks when it does not.
+"""
+
+from modelcache.snapshot.digests import CHUNK_SIZE
+
+_MIN_WIDTH = 16
+_START_WIDTH = 48
+_MIN_RUN, _MAX_RUN = 2, 32
+# A reader may have to wait for the end of a run, so one lasts a few round trips and no more.
+_ROUND_TRIPS_A_RUN = 4
+_MIN_RUN_SECONDS = 0.1
+_SMOOTHING = 0.1
+
+
+class Pace:
+    def __init__(self, max_width: int) -> None:
+        self._max_width = max_width
+        self._width = float(min(_START_WIDTH, max_width))
+        self._latency = 0.04
+        self._chunk_seconds = CHUNK_SIZE / 60e6
+        self._best_chunk_seconds: float | None = None
+
+    @property
+    def width(self) -> int:
+        return int(self._width)
+
+    @property
+    def run_chunks(self) -> int:
+        seconds = max(_ROUND_TRIPS_A_RUN * self._latency, _MIN_RUN_SECONDS)
+        return max(_MIN_RUN, min(int(seconds / self._chunk_seconds), _MAX_RUN))
+
+    @property
+    def straggler_seconds(self) -> float:
+        return max(0.5, 5 * (self._latency + self._chunk_seconds))
+
+    def observe(self, first_chunk_seconds: float, chunk_seconds: float) -> None:
+        """Learn from a run: the time to its first chunk, and between its later ones."""
+        if self._best_chunk_seconds is None:
+            self._best_chunk_seconds = self._chunk_seconds = chunk_seconds
+        latency = max(first_chunk_seconds - chunk_seconds, 0)
+        self._latency += _SMOOTHING * (latency - self._latency)
+        self._chunk_seconds += _SMOOTHING * (chunk_seconds - self._chunk_seconds)
+        # The best is slowly forgotten, since it may have come from another source.
+        self._best_chunk_seconds = min(self._best_chunk_seconds * 1.002, self._chunk_seconds)
+        self._width += 1 if self._chunk_seconds < 2 * self._best_chunk_seconds else -0.25
+        self._width = min(max(self._width, _MIN_WIDTH), self._max_width)

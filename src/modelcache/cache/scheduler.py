@@ -1,0 +1,416 @@
+"""Decides which chunks are fetched next. It does no I/O, and one lock covers all of it.
+
+Loaders map a file and touch its tensors out of order, from many threads, so there is no stream
+to detect. There are two kinds of work instead. *Demand* is a chunk that a reader waits for: it
+always goes first, and some connections are kept free for it. *Speculation* is the rest of a blob
+that is wanted whole: snapshots take turns, and within one the blobs being read go first.
+
+A chunk is claimed by one run at a time, so any number of readers cause one fetch.
+"""
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from weakref import WeakSet
+
+from modelcache.cache.blob import CLAIMED, MISSING, STORED, TABLE, Blob, Read, Watcher
+from modelcache.cache.chunks import Chunk, Chunks
+from modelcache.cache.pace import Pace
+from modelcache.cache.statistics import Statistics
+from modelcache.errors import Corrupt, ModelcacheError, NoRoom, Throttled, Unavailable
+from modelcache.sources.retry import backoff
+from modelcache.sources.source import HUNG_SECONDS, Source
+from modelcache.threads import spawn
+from modelcache.tiers import Budget
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.05
+_MISMATCH_ATTEMPTS = 3
+_NO_ROOM_SECONDS = 2
+_PAGE_SIZE = 4096
+_FAIL_FAST_SECONDS = 2
+
+
+class Run:
+    """Consecutive chunks of one blob, fetched by one request."""
+
+    def __init__(self, blob: Blob, start: int, end: int, speculative: bool) -> None:
+        self.blob = blob
+        self.start = self.next = start
+        self.end = end
+        self.speculative = speculative
+        self.source: Source | None = None
+        self.progress_at = time.monotonic()
+        self.superseded = False
+        """Its claims went to other runs. It may still deliver the chunk that it is on."""
+        self.orphaned = False
+        """Its thread is stuck in a filesystem, and has been replaced."""
+
+
+class Scheduler:
+    def __init__(
+        self,
+        budget: Budget,
+        chunks: Chunks,
+        statistics: Statistics,
+        read_timeout: float,
+        fetch: Callable[[Run], ModelcacheError | None],
+        on_failure: Callable[[Blob, ModelcacheError], None],
+    ) -> None:
+        self._connections = budget.connections
+        self._spare = max(budget.connections // 5, 2)
+        self._chunks = chunks
+        self._statistics = statistics
+        self._read_timeout = read_timeout
+        self._fetch = fetch
+        self._on_failure = on_failure
+        self.pace = Pace(budget.connections - self._spare)
+        self.lock = threading.RLock()
+        self._work = threading.Condition(self.lock)
+        self._any_active = threading.Event()
+        self._active: set[Blob] = set()
+        self._demanded: OrderedDict[Blob, None] = OrderedDict()
+        self._wanted: OrderedDict[str, list[Blob]] = OrderedDict()
+        self._runs: set[Run] = set()
+        self._speculating = 0
+        self._threads = self._idle = 0
+        self._held: WeakSet[Chunk] = WeakSet()
+        self._max_held = budget.recent_chunks // 2
+        self._closed = False
+        spawn("fill-watchdog", self._watch)
+
+    @property
+    def connections_in_use(self) -> int:
+        return len(self._runs)
+
+    def busy_digests(self) -> set[str]:
+        with self.lock:
+            return {d for blob in self._active for d in (blob.spec.blob, blob.spec.table) if d}
+
+    def park(self, read: Read) -> bool:
+        """Make a read wait for its chunks, unless all are in memory or on disk."""
+        blob = read.blob
+        with self.lock:
+            blob.cursor = read.indexes[0]
+            for index in read.indexes:
+                if index not in read.held:
+                    if blob.chunks[index] == STORED:
+                        if blob.needs_table:
+                            read.waiting.add(TABLE)
+                    elif not self._chunks.recall(blob.spec, index):
+                        read.waiting.add(index)
+            if not read.waiting:
+                return False
+            now = time.monotonic()
+            # The kernel retries a failed readahead page by page, and each would wait in full.
+            if read.length <= _PAGE_SIZE and now - blob.timed_out_at < _FAIL_FAST_SECONDS:
+                raise self._timeout(blob)
+            read.parked_at = read.parked_at or now
+            for index in read.waiting:
+                blob.waiters.setdefault(index, []).append(read)
+                self.demand(blob, index)
+            return True
+
+    def demand(self, blob: Blob, index: int) -> None:
+        with self.lock:
+            self._activate(blob)
+            if blob.chunks[index] == MISSING:
+                blob.demand[index] = None
+                self._demanded[blob] = None
+                self._wake()
+
+    def want(self, blob: Blob, hot: bool = False, watcher: Watcher | None = None) -> bool:
+        """Fetch all of a blob. False if it is complete already; else the watcher will be told."""
+        with self.lock:
+            if blob.complete and not (watcher and blob.needs_table):
+                return False
+            blob.hot |= hot
+            if watcher:
+                blob.watchers.append(watcher)
+            if not blob.wanted:
+                blob.wanted = True
+                self._wanted.setdefault(blob.snapshot, []).append(blob)
+            self._activate(blob)
+            self._wake()
+            return True
+
+    def settle(self, blob: Blob, error: ModelcacheError | None) -> None:
+        """A blob is complete, or cannot be completed now."""
+        with self.lock:
+            for snapshot, blobs in list(self._wanted.items()) if blob.wanted else ():
+                if blob in blobs:
+                    blobs.remove(blob)
+                    if not blobs:
+                        del self._wanted[snapshot]
+            blob.wanted = blob.hot = False
+            blob.misses.clear()
+            if isinstance(error, NoRoom):
+                blob.no_room_until = time.monotonic() + _NO_ROOM_SECONDS
+            watchers, blob.watchers = blob.watchers, []
+            self._retire(blob)
+        for watcher in watchers:
+            watcher(error)
+
+    def arrived(self, run: Run, index: int, chunk: Chunk | None, stored: bool) -> list[Read]:
+        """Record a verified chunk, or the table. Returns the reads that now lack nothing."""
+        blob = run.blob
+        with self.lock:
+            run.next = index + 1
+            run.progress_at = blob.progress_at = time.monotonic()
+            blob.failures, blob.failing_since, blob.timed_out_at = 0, None, 0
+            blob.mismatches.pop(index, None)
+            if stored:
+                blob.chunks[index] = STORED
+            elif not run.superseded and blob.chunks[index] == CLAIMED:
+                blob.chunks[index] = MISSING
+            blob.demand.pop(index, None)
+            if index == TABLE:
+                self._wake()
+            return self.offer(blob, index, chunk)
+
+    def offer(self, blob: Blob, index: int, chunk: Chunk | None) -> list[Read]:
+        with self.lock:
+            waiters = blob.waiters.pop(index, [])
+            stored = blob.chunks[index] == STORED
+            if chunk and (waiters or not stored):
+                self._chunks.remember(blob.spec, index, chunk)
+            for read in waiters:
+                read.waiting.discard(index)
+                # Some reads keep what the disk could not, so that some always get to finish.
+                if chunk and read.waiting and not stored and len(self._held) < self._max_held:
+                    read.held[index] = chunk
+                    self._held.add(chunk)
+            return [read for read in waiters if not read.waiting]
+
+    def close(self) -> None:
+        with self.lock:
+            self._closed = True
+            self._work.notify_all()
+            self._any_active.set()
+
+    def _activate(self, blob: Blob) -> None:
+        if blob not in self._active:
+            self._active.add(blob)
+            blob.progress_at = time.monotonic()
+            self._any_active.set()
+
+    def _retire(self, blob: Blob) -> None:
+        if not (blob.waiters or blob.demand or blob.wanted or blob.running):
+            self._active.discard(blob)
+            self._demanded.pop(blob, None)
+            blob.failing_since = None
+
+    def _wake(self) -> None:
+        """Wake one fetcher. Each wakes the next for as long as there is work."""
+        if self._idle:
+            self._idle -= 1
+            self._work.notify()
+        elif self._threads < self._connections:
+            self._threads += 1
+            spawn("fetch", self._fetch_runs)
+
+    def _fetch_runs(self) -> None:
+        while run := self._take():
+            try:
+                error = self._fetch(run)
+            except Exception as bug:
+                if not self._closed:
+                    log.exception("fetching blob %s failed", run.blob.spec.blob)
+                error = Unavailable(repr(bug))
+            if run.orphaned:
+                return
+            self._end(run, error)
+            del run, error
+
+    def _take(self) -> Run | None:
+        with self.lock:
+            while not self._closed:
+                if run := self._next_demand() or self._next_speculation():
+                    blob = run.blob
+                    for index in range(run.start, run.end):
+                        blob.chunks[index] = CLAIMED
+                        blob.demand.pop(index, None)
+                    blob.running += 1
+                    self._speculating += run.speculative
+                    self._runs.add(run)
+                    self._wake()
+                    return run
+                self._idle += 1
+                self._work.wait()
+            return None
+
+    def _can_start(self, blob: Blob, now: float) -> bool:
+        if blob.needs_table and blob.chunks[TABLE] == CLAIMED:
+            return False
+        return now >= blob.retry_at and (blob.width is None or blob.running < blob.width)
+
+    def _next_demand(self) -> Run | None:
+        now = time.monotonic()
+        for blob in list(self._demanded):
+            if not blob.needs_table:
+                blob.demand.pop(TABLE, None)
+            if not blob.demand:
+                del self._demanded[blob]
+                self._retire(blob)
+            elif self._can_start(blob, now):
+                self._demanded.move_to_end(blob)
+                if blob.needs_table:
+                    return Run(blob, TABLE, 0, speculative=False)
+                # Spread what is waited for over the free connections: each is slow on its own.
+                backlog = sum(len(other.demand) for other in self._demanded)
+                free = blob.width or max(self._connections - len(self._runs), self._spare)
+                length = min(-(-backlog // free), self.pace.run_chunks)
+                start = next(iter(blob.demand))
+                end = start + 1
+                while end - start < length and end in blob.demand:
+                    end += 1
+                return Run(blob, start, end, speculative=False)
+        return None
+
+    def _next_speculation(self) -> Run | None:
+        if self._speculating >= self.pace.width:
+            return None
+        now = time.monotonic()
+        for snapshot, blobs in self._wanted.items():
+            for blob in sorted(blobs, key=lambda blob: (not blob.hot, blob.hot and blob.running)):
+                if self._can_start(blob, now) and (run := self._speculate(blob)):
+                    self._wanted.move_to_end(snapshot)
+                    return run
+        return None
+
+    def _speculate(self, blob: Blob) -> Run | None:
+        if blob.needs_table:
+            return Run(blob, TABLE, 0, speculative=True)
+        start = blob.next_missing()
+        if start is None:
+            return None
+        # Shorter runs near the end, so that the last ones finish together.
+        length = min(self.pace.run_chunks, max(-(-self._missing() // self.pace.width), 2))
+        end = start + 1
+        while end - start < length and end < blob.spec.chunks and blob.chunks[end] == MISSING:
+            end += 1
+        return Run(blob, start, end, speculative=True)
+
+    def _missing(self) -> int:
+        claimed = sum(run.end - run.next for run in self._runs)
+        return claimed + sum(b.count(MISSING) for blobs in self._wanted.values() for b in blobs)
+
+    def _release(self, run: Run) -> None:
+        """Give up a run's claims, so that others can take them."""
+        blob = run.blob
+        for index in range(run.next, run.end) if not run.superseded else ():
+            if blob.chunks[index] == CLAIMED:
+                blob.chunks[index] = MISSING
+                if index in blob.waiters:
+                    self.demand(blob, index)
+        run.superseded = True
+
+    def _end(self, run: Run, error: ModelcacheError | None) -> None:
+        blob, failed = run.blob, []
+        with self.lock:
+            self._runs.remove(run)
+            self._speculating -= run.speculative
+            blob.running -= 1
+            final = error is not None and not run.superseded and self._is_final(run, error)
+            self._release(run)
+            if final and not isinstance(error, NoRoom):
+                failed = self._unpark(blob, lambda read: run.next in (TABLE, *read.waiting))
+                blob.demand.pop(run.next, None)
+            elif error is None and blob.width:
+                blob.width = blob.width + 1 if blob.width < self._connections else None
+            self._retire(blob)
+        if error and final:
+            self.fail(blob, failed, error)
+
+    def _is_final(self, run: Run, error: ModelcacheError) -> bool:
+        """Either give up on the run's next chunk, or set when to try it again."""
+        blob, now = run.blob, time.monotonic()
+        blob.error = error
+        if isinstance(error, Corrupt):
+            blob.mismatches[run.next] = blob.mismatches.get(run.next, 0) + 1
+            if blob.mismatches[run.next] >= _MISMATCH_ATTEMPTS:
+                del blob.mismatches[run.next]
+                return True
+        elif not isinstance(error, Unavailable):
+            return True
+        self._statistics.retries += 1
+        blob.failing_since = blob.failing_since or now
+        if now >= blob.retry_at:  # runs that fail together count once
+            blob.retry_at = now + backoff(blob.failures)
+            blob.failures += 1
+            if isinstance(error, Throttled):
+                blob.width = max((blob.width or blob.running) // 2, 1)
+        return False
+
+    def _unpark(self, blob: Blob, chosen: Callable[[Read], bool]) -> list[Read]:
+        reads = {read for waiters in blob.waiters.values() for read in waiters if chosen(read)}
+        for read in reads:
+            for index in read.waiting:
+                blob.waiters[index].remove(read)
+                if not blob.waiters[index]:
+                    del blob.waiters[index]
+                    blob.demand.pop(index, None)
+        return list(reads)
+
+    def fail(self, blob: Blob, reads: list[Read], error: ModelcacheError) -> None:
+        self._on_failure(blob, error)
+        self.settle(blob, error)
+        for read in reads:
+            self._statistics.read_errors += 1
+            read.answer(error)
+
+    def _timeout(self, blob: Blob) -> Unavailable:
+        cause = blob.error or "no source answers"
+        return Unavailable(f"no progress for {self._read_timeout:g} s: {cause}")
+
+    def _watch(self) -> None:
+        while self._any_active.wait() and not self._closed:
+            time.sleep(_TICK_SECONDS)
+            with self.lock:
+                for run in list(self._runs):
+                    self._rescue(run)
+                expired = [(blob, self._expire(blob)) for blob in list(self._active)]
+                if self._active:
+                    self._wake()  # a pause between retries may be over
+                else:
+                    self._any_active.clear()
+            for blob, reads in expired:
+                if reads is not None:
+                    self.fail(blob, reads, self._timeout(blob))
+            del expired
+
+    def _rescue(self, run: Run) -> None:
+        """Issue again a request that has stopped, without waiting for it to fail."""
+        if run.source is None:
+            return
+        silence = time.monotonic() - run.progress_at
+        if run.source.can_hang:
+            if silence > HUNG_SECONDS:
+                run.orphaned = True
+                self._threads -= 1
+                self._release(run)
+                self._end(run, None)
+        elif silence > self.pace.straggler_seconds and not run.superseded:
+            waited_for = any(
+                run.next == TABLE or run.next <= index < run.end for index in run.blob.waiters
+            )
+            if waited_for and sum(other.superseded for other in self._runs) < self._spare // 2:
+                self._statistics.retries += 1
+                self._release(run)
+
+    def _expire(self, blob: Blob) -> list[Read] | None:
+        """The reads that have waited too long, if the blob has."""
+        now = time.monotonic()
+        if now - blob.progress_at < self._read_timeout:
+            return None
+        reads = self._unpark(blob, lambda read: read.waited() >= self._read_timeout)
+        if reads:
+            blob.timed_out_at = now
+        elif not blob.failing_since or now - blob.failing_since < self._read_timeout:
+            return None
+        blob.failing_since = None
+        blob.demand = {index: None for index in blob.demand if index in blob.waiters}
+        return reads

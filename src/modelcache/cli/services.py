@@ -1,0 +1,47 @@
+"""The commands that serve a mount."""
+
+import os
+
+import click
+
+from modelcache.cli.options import CACHE, CACHE_TUNING, with_settings
+from modelcache.daemon.launch import keeper_command, worker_command
+from modelcache.settings import Settings
+
+_WORKER = (
+    *CACHE,
+    *CACHE_TUNING,
+    *("run_dir", "pin", "refresh_interval", "scrub_interval", "no_passthrough", "metrics_address"),
+)
+
+
+@click.command()
+@with_settings("mountpoint", *_WORKER)
+def mount(settings: Settings) -> int:
+    """Run the keeper and the worker in the foreground. SIGTERM unmounts."""
+    from modelcache.daemon.supervisor import supervise
+
+    return supervise(settings)
+
+
+@click.command()
+@click.option(
+    "--linger",
+    type=click.FloatRange(min=0),
+    default=3,
+    metavar="SECONDS",
+    help="On SIGTERM, unmount if the worker leaves within this time; else leave it the mount [3].",
+)
+@with_settings("mountpoint", "run_dir", "worker_user", "read_timeout")
+def keeper(settings: Settings, linger: float) -> None:
+    """Mount, and hold the kernel connection for a worker."""
+    command = keeper_command(settings, linger)
+    os.execv(command[0], command)
+
+
+@click.command()
+@with_settings(*_WORKER)
+def serve(settings: Settings) -> None:
+    """Run the worker for a keeper's mount. SIGTERM leaves the mount up."""
+    command = worker_command(settings)
+    os.execv(command[0], command)

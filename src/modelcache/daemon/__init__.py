@@ -1,0 +1,1 @@
+"""The worker's wiring, its control API and its supervisor."""

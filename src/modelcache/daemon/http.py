@@ -1,0 +1,34 @@
+"""Serve an ASGI application under trio."""
+
+import logging
+import socket
+from typing import Any
+
+import hypercorn.trio
+import trio
+from hypercorn.config import Config
+
+from modelcache.errors import Conflict
+from modelcache.settings import parse_address
+
+
+def listen_tcp(address: str) -> socket.socket:
+    host, port = parse_address(address)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise Conflict(f"cannot listen on {address}: {error.strerror}") from None
+
+
+async def serve(
+    app: Any, listener: socket.socket, certfile: str | None = None, keyfile: str | None = None
+) -> None:
+    """Take over a listening socket and serve on it until cancelled."""
+    config = Config()
+    config.bind = [f"fd://{listener.detach()}"]
+    config.certfile, config.keyfile = certfile, keyfile
+    config.errorlog = logging.getLogger("modelcache.http")
+    config.errorlog.setLevel(logging.WARNING)
+    config.graceful_timeout = 0
+    await hypercorn.trio.serve(app, config, shutdown_trigger=trio.sleep_forever)

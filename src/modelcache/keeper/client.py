@@ -1,0 +1,109 @@
+"""The worker's side of the keeper's socket."""
+
+import os
+import select
+import socket
+import threading
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from modelcache.errors import Conflict, Unavailable
+from modelcache.keeper import protocol
+from modelcache.keeper.protocol import Session
+
+_ANSWER_SECONDS = 2
+_MAX_RETAINED = protocol.MAX_PACKET // 16
+
+
+class KeeperLink:
+    """Borrows the kernel connection, and offers it back to a keeper that was restarted."""
+
+    session: Session
+
+    def __init__(self, run_dir: str) -> None:
+        self._run_dir = run_dir
+        self._lock = threading.Lock()
+        self._socket: socket.socket | None = None
+        self._unreleased: list[int] = []
+        self.device = -1
+        self.keeper_pid: int | None = None
+        self.workers = 0
+
+    def attach(self) -> bool:
+        """Make sure of a keeper, if there is one. Raises `Conflict` if it will not have us."""
+        with self._lock:
+            # The keeper never speaks first, so anything to read is its end.
+            if self._socket:
+                poll = select.poll()
+                poll.register(self._socket, select.POLLIN)
+                if not poll.poll(0):
+                    return True
+            self._detach()
+        peer = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        peer.settimeout(_ANSWER_SECONDS)
+        try:
+            self._greet(peer)
+        except PermissionError:
+            raise Conflict(
+                f"this user may not use {self._run_dir}; start the keeper with --worker-user"
+            ) from None
+        except OSError:
+            peer.close()
+            return False
+        self._socket = peer
+        while self._socket and self._unreleased:
+            self.release(self._unreleased.pop())
+        return True
+
+    def _greet(self, peer: socket.socket) -> None:
+        with protocol.socket_address(self._run_dir, protocol.KEEPER_SOCKET) as address:
+            peer.connect(address)
+        hello: dict[str, Any] = {"op": "attach", "version": protocol.VERSION}
+        if self.device >= 0:
+            hello |= {"session": self.session._asdict(), "workers": self.workers}
+        protocol.send(peer, hello, self.device if self.device >= 0 else None)
+        answer, device = protocol.receive(peer)
+        if device is None:
+            raise Conflict(f"the keeper refused this worker: {answer['error']}")
+        if self.device < 0:
+            self.device, self.session = device, Session(**answer["session"])
+        else:
+            os.close(device)
+            if answer["session"]["id"] != self.session.id:
+                raise Conflict("the keeper holds a new mount, which needs a new worker")
+        self.keeper_pid, self.workers = answer["pid"], answer["workers"]
+
+    def _detach(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket = self.keeper_pid = None
+
+    def _tell(self, message: dict[str, Any], file: int | None = None) -> dict[str, Any]:
+        with self._lock:
+            if self._socket:
+                try:
+                    protocol.send(self._socket, message, file)
+                    return {} if file is None else protocol.receive(self._socket)[0]
+                except OSError:
+                    self._detach()
+        raise Unavailable("the keeper is not running")
+
+    def register(self, file: int) -> int:
+        """Get the id under which the kernel can read this file directly."""
+        answer = self._tell({"op": "register"}, file)
+        if "error" in answer:
+            raise Unavailable(answer["error"])
+        return int(answer["backing"])
+
+    def release(self, backing: int) -> None:
+        try:
+            self._tell({"op": "release", "backing": backing})
+        except Unavailable:
+            self._unreleased.append(backing)
+
+    def retain(self, backings: Collection[int]) -> None:
+        """Release what an earlier worker registered and died before recording."""
+        if len(backings) <= _MAX_RETAINED:
+            with suppress(Unavailable):
+                self._tell({"op": "retain", "backings": list(backings)})

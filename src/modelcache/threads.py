@@ -1,0 +1,56 @@
+"""Daemon threads. The standard executor joins its threads at exit, which a hung volume forbids."""
+
+import logging
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+def spawn(name: str, work: Callable[[], object]) -> None:
+    threading.Thread(target=work, name=name, daemon=True).start()
+
+
+def repeat(name: str, seconds: float, work: Callable[[], object], until: threading.Event) -> None:
+    """Run `work` now, and again after each pause."""
+
+    def loop() -> None:
+        while not until.is_set():
+            _run_logged(work)
+            until.wait(seconds)
+
+    spawn(name, loop)
+
+
+def _run_logged(work: Callable[..., object], *arguments: Any) -> None:
+    try:
+        work(*arguments)
+    except Exception:
+        log.exception("%s failed", threading.current_thread().name)
+
+
+class Pool:
+    """Runs calls in order of arrival on a fixed number of threads."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        self._queue: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+        self._threads = threads
+        for _ in range(threads):
+            spawn(name, self._work)
+
+    def submit(self, work: Callable[..., object], *arguments: Any) -> None:
+        self._queue.put((work, *arguments))
+
+    def backlog(self) -> int:
+        return self._queue.qsize()
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._queue.put(())
+
+    def _work(self) -> None:
+        while call := self._queue.get():
+            _run_logged(*call)
+            del call  # or its buffers would stay in use while the thread idles
