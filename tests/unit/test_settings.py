@@ -73,7 +73,6 @@ def test_sizes_and_addresses(tmp_path):
     assert parse_address("[::1]:80") == ("::1", 80)
 
 
-@pytest.mark.xfail(reason="parse_size lets humanfriendly's ValueError and OverflowError out")
 @pytest.mark.parametrize("text", ["²", "9" * 400 + ".0"], ids=["superscript", "overflow"])
 def test_a_size_that_is_almost_a_number_is_refused(text):
     with pytest.raises(Invalid):

@@ -105,7 +105,7 @@ class Nodes:
         self._state.run("REPLACE INTO facts VALUES ('session', ?)", session)
 
     def find(self, node: Node) -> int | None:
-        query = f"SELECT id | generation << {_ROW_BITS} FROM nodes WHERE description = ?"
+        query = f"SELECT id | (generation << {_ROW_BITS}) FROM nodes WHERE description = ?"
         node_id: int | None = self._state.value(query, msgspec.json.encode(node))
         return node_id
 
