@@ -13,14 +13,15 @@ from modelcache.cache.cas import Cas
 from modelcache.cache.catalog import Catalog
 from modelcache.cache.content import Content
 from modelcache.cache.events import TICK_SECONDS, Events
-from modelcache.cache.index import Index, Snapshot
-from modelcache.cache.ledger import Ledger
+from modelcache.cache.index import Index, Snapshot, Usage
+from modelcache.cache.ledger import Item, Ledger
 from modelcache.cache.pins import Pin, Pins
 from modelcache.cache.questions import blocking
 from modelcache.cache.state import State
-from modelcache.errors import Conflict, Corrupt, ModelcacheError, NoRoom, NotFound
+from modelcache.errors import Conflict, Corrupt, Invalid, ModelcacheError, NoRoom, NotFound
 from modelcache.settings import Settings, parse_size
 from modelcache.snapshot import layout
+from modelcache.snapshot.digests import BlobSpec, is_digest
 from modelcache.snapshot.refs import Ref, parse_target
 from modelcache.sources.registry import Registry
 from modelcache.threads import repeat
@@ -29,11 +30,22 @@ from modelcache.tiers import Budget, cap_for
 log = logging.getLogger(__name__)
 
 SETTINGS_OWNER = "settings"
-_HOLD_OWNER = "fill:"
+HOLD_OWNER = "fill:"
 _HOLD_SECONDS = 6 * 3600
 _UPKEEP_SECONDS = 2
 _RECONCILE_SECONDS = 3600
 _FILL_ATTEMPTS = 3
+_ONLY_UNDER_NAME = """
+    SELECT name, blob, bytes FROM snapshots JOIN needs ON snapshot = serial JOIN stored USING (blob)
+    WHERE id = ?1 AND NOT EXISTS (
+        SELECT 1 FROM needs AS other JOIN snapshots AS holder ON holder.serial = other.snapshot
+        WHERE other.blob = needs.blob AND (holder.public
+            OR holder.id IN (SELECT snapshot FROM private_names AS named WHERE named.name != ?2)))
+"""
+
+
+class Unwanted(Conflict):
+    """A fill stopped, because its snapshot lost its last pin."""
 
 
 def memory_cap(settings: Settings) -> int:
@@ -69,6 +81,7 @@ class Node:
         self.statistics = self.content.statistics
         self._declared = {str(target): target for target in map(parse_target, settings.pin)}
         self._closed = threading.Event()
+        self._exposing = threading.Lock()
         self._reconciled_at: float | None = None
         repeat("events", TICK_SECONDS, self.events.tick, self._closed)
 
@@ -76,7 +89,7 @@ class Node:
         """The background duties of the one worker on this cache."""
         for pin in self.pins.all():
             undeclared = pin.owner == SETTINGS_OWNER and pin.target not in self._declared
-            if undeclared or pin.owner.startswith(_HOLD_OWNER):
+            if undeclared or pin.owner.startswith(HOLD_OWNER):
                 self.pins.remove(pin.target, pin.owner)
         interval, closed = self.settings.scrub_interval, self._closed
         repeat("upkeep", _UPKEEP_SECONDS, self._upkeep, closed)
@@ -102,7 +115,7 @@ class Node:
                     self.pins.add(pin)
         for pin in self.pins.all():
             snapshot = self.index.find(pin.snapshot)
-            wanted = snapshot and not pin.owner.startswith(_HOLD_OWNER)
+            wanted = snapshot and not pin.owner.startswith(HOLD_OWNER)
             if snapshot and wanted and not self.index.usage(snapshot.serial).complete:
                 with _logging_failure(f"cannot fill the pin of {pin.target}"):
                     self.fill(snapshot, pin.target)
@@ -122,23 +135,44 @@ class Node:
             raise Corrupt(f"{target} names snapshot {id}, which is missing; publish it again")
         raise NotFound(f"the origin has no snapshot {id}")
 
-    @contextmanager
-    def holding(self, snapshot: Snapshot, name: str) -> Iterator[None]:
-        """Pin for the length of some work. Raises `NoRoom` up front if it cannot fit."""
-        pin = Pin(name, _HOLD_OWNER + uuid.uuid4().hex, snapshot.id, time.time() + _HOLD_SECONDS)
+    def resolve_cached(self, target: Ref | str) -> Snapshot:
+        """What a ref named when this node last used it, even if it has since moved or gone."""
+        id = self.catalog.copy_of(layout.ref_key(target)) if isinstance(target, Ref) else target
+        snapshot = self.index.find(id or "")
+        return snapshot if snapshot and snapshot.public else self.resolve(target)
+
+    def usage(self, id: str) -> Usage:
+        snapshot = self.index.find(id)
+        return self.index.usage(snapshot.serial) if snapshot else Usage(0, 0, False)
+
+    def pin(self, pin: Pin) -> None:
+        _check_owner(pin.owner)
         self.pins.add(pin)
-        try:
-            yield
-        finally:
-            self.pins.remove(pin.target, pin.owner)
+
+    def unpin(self, target: Ref | str, owner: str) -> tuple[bool, list[str]]:
+        """Whether there was such a pin, and who else holds one. This needs no source."""
+        _check_owner(owner)
+        names = [str(target)]
+        if isinstance(target, Ref) and (id := self.catalog.copy_of(layout.ref_key(target))):
+            names.append(id)
+        removed = self.pins.remove(names[0], owner)
+        if not removed and any(pin[:2] == (names[-1], owner) for pin in self.pins.all()):
+            removed = self.pins.remove(names[-1], owner)
+        others = {p.owner for p in self.pins.all() if p.target in names or p.snapshot in names}
+        return removed, sorted(other for other in others if not other.startswith(HOLD_OWNER))
+
+    def hold(self, snapshot: Snapshot, name: str) -> Pin:
+        """Pin for the length of some work. Raises `NoRoom` up front if it cannot fit."""
+        pin = Pin(name, HOLD_OWNER + uuid.uuid4().hex, snapshot.id, time.time() + _HOLD_SECONDS)
+        self.pins.add(pin)
+        return pin
 
     def fill(self, snapshot: Snapshot, name: str) -> None:
         """Return once every file is whole in the CAS and checked. The caller holds a pin."""
         self.events.fetched(snapshot.id, ref=name)
         try:
             for _ in range(_FILL_ATTEMPTS):
-                specs = (entry.spec for entry in self.index.files(snapshot.serial))
-                self.content.fill(specs, snapshot.id)
+                self.content.fill(self._while_pinned(snapshot, name), snapshot.id)
                 if self._confirm(snapshot):
                     self.events.report(snapshot.id)
                     return
@@ -146,6 +180,12 @@ class Node:
         except NoRoom as error:
             self.events.failed(snapshot.id, error)
             raise
+
+    def _while_pinned(self, snapshot: Snapshot, name: str) -> Iterator[BlobSpec]:
+        for entry in self.index.files(snapshot.serial):
+            if not self.pins.on(snapshot.id):
+                raise Unwanted(f"{name} was unpinned, or its pin expired, before it was all local")
+            yield entry.spec
 
     def _confirm(self, snapshot: Snapshot) -> bool:
         checker, present = self.content.checker, True
@@ -156,17 +196,36 @@ class Node:
                 present &= self.cas.confirm(spec)
         return present
 
-    def prefetch(self, snapshot: Snapshot, name: str) -> None:
-        with self.holding(snapshot, name):
-            self.fill(snapshot, name)
-
     def evict(self, snapshot: Snapshot, name: str) -> int:
         """Drop the blobs that no pin or open file needs. Returns the bytes freed."""
-        if owners := [pin.owner for pin in self.pins.all() if pin.snapshot == snapshot.id]:
-            if all(owner.startswith(_HOLD_OWNER) for owner in owners):
+        if owners := self.pins.on(snapshot.id):
+            if all(owner.startswith(HOLD_OWNER) for owner in owners):
                 raise Conflict(f"{name} is being prefetched; evict it when that ends")
             raise Conflict(f"{name} is pinned by {', '.join(map(repr, owners))}; unpin it first")
-        items = self.cas.ledger.evictable_of(snapshot.serial)
+        return self._drop(self.cas.ledger.evictable_of(snapshot.serial))
+
+    def expose(self, name: str, id: str) -> None:
+        """Serve a snapshot of the private store under an unlisted name."""
+        if "/" in name or name in (".", "..") or not name.isprintable() or len(name.encode()) > 255:
+            raise Invalid(f"{name!r} is not a file name")
+        if not is_digest(id):
+            raise Invalid(f"{id!r} is not a snapshot id")
+        with self._exposing:
+            if self.catalog.exposed(name) not in (None, id):
+                raise Conflict(f"{name} already names another snapshot; withdraw it first")
+            self.catalog.expose(name, id)
+
+    def withdraw(self, name: str, drop: bool) -> int:
+        """Returns the bytes freed by `drop`, which spares what other snapshots need."""
+        with self._exposing:
+            id = self.catalog.exposed(name)
+            rows = self.state.rows(_ONLY_UNDER_NAME, id, name) if drop else []
+            # Blobs first, so that a call that is cut short can be repeated.
+            freed = self._drop(list(map(Item._make, rows)))
+            self.catalog.withdraw(name)
+        return freed
+
+    def _drop(self, items: list[Item]) -> int:
         self.cas.evict(items)
         return sum(item.bytes for item in items)
 
@@ -174,6 +233,13 @@ class Node:
         self._closed.set()
         for part in (self.content, self.catalog, self.registry):
             part.close()
+
+
+def _check_owner(owner: str) -> None:
+    if owner == SETTINGS_OWNER:
+        raise Invalid(f"the pins of {owner!r} follow the `pin` setting; change that instead")
+    if owner.startswith(HOLD_OWNER) or not owner.isprintable():
+        raise Invalid(f"{owner!r} cannot own a pin; give another --owner")
 
 
 @contextmanager

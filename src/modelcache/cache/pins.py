@@ -27,6 +27,11 @@ class Pins:
         self._state.run("DELETE FROM pins WHERE expires <= ?", time.time())
         return list(map(Pin._make, self._state.rows("SELECT * FROM pins")))
 
+    def on(self, snapshot: str) -> list[str]:
+        """The owners who pin a snapshot."""
+        query = "SELECT owner FROM pins WHERE snapshot = ? AND coalesce(expires > ?, 1)"
+        return self._state.column(query, snapshot, time.time())
+
     def add(self, pin: Pin) -> None:
         """Add or replace a pin of an indexed snapshot, unless what it lacks cannot fit."""
         try:

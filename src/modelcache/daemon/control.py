@@ -1,8 +1,117 @@
-from collections.abc import Callable
+"""The worker's HTTP: everything on a private Unix socket, and only what is read-only on TCP."""
 
+import socket
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
 import trio
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from modelcache.daemon import http, messages, metrics, status
+from modelcache.daemon.commands import Commands
+from modelcache.daemon.readiness import Readiness
+from modelcache.daemon.replies import Emit, Lines
+from modelcache.errors import Invalid
+from modelcache.keeper.protocol import listen_privately
+
+if TYPE_CHECKING:
+    from modelcache.daemon.worker import Worker
+
+M = TypeVar("M", bound=messages.Message)
+
+_MAX_BODY_BYTES = 64 << 10
 
 
-async def serve(worker: object, on_listening: Callable[[], None]) -> None:
-    on_listening()
-    await trio.sleep_forever()
+class _Monitor:
+    """Health, status and metrics. They share no thread with anything that a source can stall."""
+
+    def __init__(self, worker: "Worker") -> None:
+        self._worker = worker
+        self._readiness = Readiness(worker.keeper.session.mountpoint)
+        self._threads = trio.CapacityLimiter(2)
+
+    async def _look(self, at: Callable[["Worker"], Any]) -> Any:
+        return await trio.to_thread.run_sync(at, self._worker, limiter=self._threads)
+
+    async def healthz(self, _: Request) -> Response:
+        return PlainTextResponse("ok\n")
+
+    async def readyz(self, _: Request) -> Response:
+        problem = await self._readiness.problem()
+        return PlainTextResponse(f"{problem or 'ok'}\n", 503 if problem else 200)
+
+    async def metrics(self, _: Request) -> Response:
+        text = await self._look(lambda worker: metrics.render(status.measure(worker)))
+        return Response(text, media_type=metrics.CONTENT_TYPE)
+
+    async def status(self, _: messages.Message, __: Emit) -> object:
+        unreadable = await self._readiness.problem()
+        found = await self._look(status.measure)
+        if unreadable:
+            found["problems"].insert(0, f"the mount cannot be read: {unreadable}")
+        return {"healthy": not unreadable, **found, "pins": await self._look(status.describe_pins)}
+
+
+def _route(
+    method: str, name: str, kind: type[M], work: Callable[[M, Emit], Awaitable[object]]
+) -> Route:
+    async def answer(request: Request) -> Response:
+        body = b""
+        try:
+            async for part in request.stream():
+                body = (body + part)[: _MAX_BODY_BYTES + 1]
+        except ClientDisconnect:
+            return Response(status_code=400)
+        return Lines(lambda emit: work(_decode(body, kind), emit))
+
+    return Route(f"/v1/{name}", answer, methods=[method])
+
+
+def _decode(body: bytes, kind: type[M]) -> M:
+    if len(body) > _MAX_BODY_BYTES:
+        raise Invalid(f"bad request: it is over {_MAX_BODY_BYTES} bytes")
+    try:
+        return msgspec.json.decode(body or b"{}", type=kind)
+    except (ValueError, RecursionError) as error:
+        raise Invalid(f"bad request: {str(error).replace('`$.', '`')}") from None
+
+
+async def serve(worker: "Worker", on_listening: Callable[[], None]) -> None:
+    settings, monitor = worker.node.settings, _Monitor(worker)
+    public = [
+        Route("/healthz", monitor.healthz),
+        Route("/readyz", monitor.readyz),
+        Route("/metrics", monitor.metrics),
+    ]
+    # Outside the nursery, which would wrap an address in use in an exception group.
+    tcp = settings.metrics_address and await trio.to_thread.run_sync(
+        http.listen_tcp, settings.metrics_address
+    )
+    unix = await trio.to_thread.run_sync(
+        listen_privately, settings.run_dir, messages.CONTROL_SOCKET, socket.SOCK_STREAM
+    )
+    async with trio.open_nursery() as nursery:
+        commands = Commands(worker.node, worker.keeper.session.mountpoint, nursery)
+        private = [
+            _route("GET", "status", messages.Message, monitor.status),
+            _route("GET", "refs", messages.Message, commands.refs),
+            _route("GET", "events", messages.Message, commands.events),
+            _route("POST", "files", messages.Target, commands.files),
+            _route("POST", "resolve", messages.Target, commands.resolve),
+            _route("POST", "prefetch", messages.Target, commands.prefetch),
+            _route("POST", "pin", messages.NewPin, commands.pin),
+            _route("POST", "unpin", messages.Unpin, commands.unpin),
+            _route("POST", "evict", messages.Target, commands.evict),
+            _route("POST", "expose", messages.Expose, commands.expose),
+            _route("POST", "withdraw", messages.Withdraw, commands.withdraw),
+            _route("POST", "sources/add", messages.NewSource, commands.add_source),
+            _route("POST", "sources/remove", messages.RemoveSource, commands.remove_source),
+        ]
+        nursery.start_soon(http.serve, Starlette(routes=public + private), unix)
+        if tcp:
+            nursery.start_soon(http.serve, Starlette(routes=public), tcp)
+        on_listening()

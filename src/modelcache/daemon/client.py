@@ -1,0 +1,189 @@
+"""The control API's client. It imports little, so that commands start at once."""
+
+import errno
+import http.client
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+import msgspec
+
+from modelcache.daemon.messages import CONTROL_SOCKET, DEFAULT_OWNER, decode_error
+from modelcache.errors import Denied, Invalid, Unavailable
+from modelcache.keeper.protocol import KEEPER_SOCKET, socket_address
+
+Json = dict[str, Any]
+Progress = Callable[[int, int], None]
+"""Called with the bytes done and the bytes in all."""
+
+_RESTART_SECONDS = 10
+# Every answer that takes long is a stream with a heartbeat, so silence means a hung worker.
+_SILENCE_SECONDS = 30
+_ATTEMPTS = 5
+
+
+class NoMount(Unavailable):
+    """Nothing runs in the run directory."""
+
+
+class _WorkerLeft(Unavailable):
+    pass
+
+
+class Client:
+    """Blocking and thread-safe. It raises what the worker raised, and outlasts its restart."""
+
+    def __init__(self, run_dir: str | os.PathLike[str]) -> None:
+        self.run_dir = os.fspath(run_dir)
+
+    def status(self) -> Json:
+        return self._call("status", method="GET")
+
+    def resolve(self, ref: str) -> Json:
+        """The `snapshot` that a ref names now, and its immutable `path`."""
+        return self._call("resolve", {"ref": ref})
+
+    def prefetch(self, ref: str, progress: Progress | None = None) -> Json:
+        return self._call("prefetch", {"ref": ref}, progress)
+
+    def pin(
+        self,
+        ref: str,
+        owner: str = DEFAULT_OWNER,
+        expires_in: float | None = None,
+        wait: bool = True,
+        progress: Progress | None = None,
+    ) -> Json:
+        """Without `wait`, return once the pin is made; the worker fills it in the background."""
+        body = {"ref": ref, "owner": owner, "expires_in": expires_in, "wait": wait}
+        return self._call("pin", body, progress)
+
+    def unpin(self, ref: str, owner: str = DEFAULT_OWNER) -> Json:
+        """Harmless where there is no such pin."""
+        return self._call("unpin", {"ref": ref, "owner": owner})
+
+    def evict(self, ref: str) -> Json:
+        return self._call("evict", {"ref": ref})
+
+    def expose(self, name: str, snapshot_id: str) -> str:
+        """Serve a snapshot of the private store under an unlisted name, and return its path."""
+        return str(self._call("expose", {"name": name, "snapshot": snapshot_id})["path"])
+
+    def withdraw(self, name: str, drop: bool = False) -> None:
+        """With `drop`, the blobs that no other snapshot needs leave the cache too."""
+        self._call("withdraw", {"name": name, "drop": drop})
+
+    def add_source(self, location: str, kind: str = "volume") -> Json:
+        return self._call("sources/add", {"location": location, "kind": kind})
+
+    def remove_source(self, id: int, timeout: float = 30) -> Json:
+        return self._call("sources/remove", {"id": id, "timeout": timeout})
+
+    def refs(self) -> list[Json]:
+        return list(self._lines("GET", "refs"))
+
+    def files(self, ref: str) -> list[Json]:
+        return list(self._lines("POST", "files", {"ref": ref}))
+
+    def events(self) -> Iterator[Json]:
+        """Events from now on, across worker restarts. Raises `NoMount` when the mount ends."""
+        while True:
+            with suppress(_WorkerLeft):
+                yield from self._lines("GET", "events")
+
+    def _call(
+        self,
+        name: str,
+        body: Json | None = None,
+        progress: Progress | None = None,
+        method: str = "POST",
+    ) -> Json:
+        # Every call may be repeated, so one that a dying worker dropped goes to the next worker.
+        for _ in range(_ATTEMPTS):
+            with suppress(_WorkerLeft):
+                for line in self._lines(method, name, body):
+                    if "progress" not in line:
+                        return line
+                    if progress:
+                        progress(*line["progress"])
+        raise Unavailable("the worker keeps stopping before it answers; see its log")
+
+    def _lines(self, method: str, name: str, body: Json | None = None) -> Iterator[Json]:
+        try:
+            content = body and msgspec.json.encode(body)
+        except UnicodeEncodeError as error:
+            raise Invalid(f"{error.object!a} is not UTF-8 text") from None
+        with closing(http.client.HTTPConnection("modelcache")) as connection:
+            connection.sock = self._connect()
+            try:
+                connection.request(method, f"/v1/{name}", content)
+                response = connection.getresponse()
+                if response.status >= 400 and "json" not in response.getheader("content-type", ""):
+                    raise Unavailable(f"the worker answered {response.status}; see its log")
+                for text in _split_lines(response):
+                    line = msgspec.json.decode(text)
+                    if "error" in line and "type" in line:
+                        raise decode_error(line)
+                    yield line
+            except TimeoutError:
+                raise Unavailable("the worker does not answer; run `modelcache doctor`") from None
+            except (OSError, http.client.HTTPException):
+                raise _WorkerLeft("the worker stopped midway; run the command again") from None
+
+    def _connect(self) -> socket.socket:
+        deadline = time.monotonic() + _RESTART_SECONDS
+        while not (peer := self._dial()):
+            if not self._has_keeper():
+                raise NoMount(
+                    f"no mount is running in {self.run_dir}; "
+                    "start one with `modelcache mount`, or give its --run-dir"
+                )
+            if time.monotonic() > deadline:
+                raise Unavailable(
+                    f"the mount in {self.run_dir} has no worker; start `modelcache serve`"
+                )
+            time.sleep(0.1)
+        return peer
+
+    def _has_keeper(self) -> bool:
+        """A socket of the wrong type learns whether someone listens, without disturbing them."""
+        with (
+            suppress(OSError),
+            socket.socket(socket.AF_UNIX) as probe,
+            socket_address(self.run_dir, KEEPER_SOCKET) as address,
+        ):
+            return probe.connect_ex(address) == errno.EPROTOTYPE
+        return False
+
+    def _dial(self) -> socket.socket | None:
+        peer = socket.socket(socket.AF_UNIX)
+        peer.settimeout(_SILENCE_SECONDS)
+        deadline = time.monotonic() + _SILENCE_SECONDS
+        while True:
+            try:
+                with socket_address(self.run_dir, CONTROL_SOCKET) as address:
+                    peer.connect(address)
+                return peer
+            except OSError as error:
+                # A full backlog is EAGAIN on a Unix socket that has a timeout.
+                if isinstance(error, BlockingIOError) and time.monotonic() < deadline:
+                    time.sleep(0.05)
+                    continue
+                peer.close()
+                if isinstance(error, PermissionError):
+                    raise Denied(
+                        f"the mount in {self.run_dir} belongs to another user; "
+                        "run this as that user, or with sudo"
+                    ) from None
+                return None
+
+
+def _split_lines(response: http.client.HTTPResponse) -> Iterator[bytes]:
+    """Unlike `readline`, this tells a stream that was cut from one that ended."""
+    rest = b""
+    while data := response.read1(1 << 16):
+        *lines, rest = (rest + data).split(b"\n")
+        yield from filter(None, lines)

@@ -1,0 +1,103 @@
+"""The node's state as one value, which `status`, `doctor` and the metrics all read."""
+
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from modelcache import host
+from modelcache.cache.node import HOLD_OWNER
+from modelcache.cache.statistics import WAIT_BUCKETS
+from modelcache.sources.source import Source
+
+if TYPE_CHECKING:
+    from modelcache.daemon.worker import Worker
+
+
+def describe_source(source: Source) -> dict[str, Any]:
+    return {
+        "id": source.id,
+        "kind": source.kind,
+        "location": source.store.location,
+        "state": source.state,
+        "problem": source.problem,
+    }
+
+
+def measure(worker: "Worker") -> dict[str, Any]:
+    """All but health and pins. This waits on the local disk, and never on a source."""
+    node, counts = worker.node, worker.node.statistics
+    sources = [describe_source(source) for source in node.registry.all()]
+    origin = next((s for s in sources if s["kind"] == "origin" and s["state"] != "draining"), None)
+    problems = [
+        f"{s['kind']} {s['id']}: {s['problem']}"
+        for s in sources
+        if s["problem"] and s["state"] != "draining"
+    ]
+    if not origin:
+        problems.append("there is no origin")
+    if node.cas.fault:
+        problems.append(f"the cache takes no writes: {node.cas.fault}")
+    if node.state.displaced:
+        problems.append(f"{node.settings.state_path} takes no writes, so new pins may be lost")
+    if not worker.keeper.keeper_pid:
+        problems.append("the keeper is not running, so the mount would end with this worker")
+    opens = counts.open_hits + counts.open_misses
+    return {
+        "degraded": bool(problems),
+        "problems": problems,
+        "mountpoint": worker.keeper.session.mountpoint,
+        "origin": origin and origin["location"],
+        "endpoint_url": node.settings.endpoint_url,
+        "private_store": node.registry.private.store.location,
+        "worker_pid": os.getpid(),
+        "keeper_pid": worker.keeper.keeper_pid,
+        "worker_restarts": max(worker.keeper.workers - 1, 0),
+        "uptime_seconds": round(time.time() - worker.started_at, 1),
+        "passthrough": not worker.files.no_passthrough,
+        "no_passthrough_reason": worker.files.no_passthrough,
+        "stale_refs": node.catalog.serving_stale,
+        "memory": {"used_bytes": host.anonymous_memory(), "cap_bytes": node.budget.cap_bytes},
+        "budget": {
+            "connections": node.budget.connections,
+            "connections_in_use": node.content.scheduler.connections_in_use,
+            "buffer_bytes": node.content.chunks.allocated_bytes,
+        },
+        "cache": {
+            "path": node.cas.root,
+            "used_bytes": node.cas.ledger.used_bytes(),
+            "limit_bytes": node.cas.limit,
+        },
+        "network_bytes": counts.network_bytes,
+        "volume_bytes": counts.volume_bytes,
+        "cache_bytes": counts.cache_bytes,
+        "written_through_bytes": counts.written_through_bytes,
+        "hit_ratio": counts.open_hits / opens if opens else None,
+        "opens": {"hit": counts.open_hits, "miss": counts.open_misses},
+        "read_waits": {
+            "seconds": counts.wait_seconds,
+            "bounds": WAIT_BUCKETS,
+            "counts": list(counts.waits),
+        },
+        "read_errors": counts.read_errors,
+        "retries": counts.retries,
+        "corrupt_chunks": counts.corrupt_chunks,
+        "evictions": counts.evictions,
+        "sources": sources,
+    }
+
+
+def describe_pins(worker: "Worker") -> list[dict[str, Any]]:
+    node = worker.node
+    pins = [pin for pin in node.pins.all() if not pin.owner.startswith(HOLD_OWNER)]
+    usages = {id: node.usage(id) for id in {pin.snapshot for pin in pins}}
+    return [
+        {
+            "ref": pin.target,
+            "snapshot": pin.snapshot,
+            "owner": pin.owner,
+            "expires": pin.expires,
+            "local_bytes": usages[pin.snapshot].local_bytes,
+            "total_bytes": usages[pin.snapshot].total_bytes,
+        }
+        for pin in pins
+    ]
