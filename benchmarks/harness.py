@@ -1,7 +1,6 @@
 """Taking one fair sample, and taking turns."""
 
 import json
-import mmap
 import os
 import select
 import subprocess
@@ -9,12 +8,13 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.datasets import GIB, Datasets, digest_of
 from benchmarks.origin import RATE, shaped_origin
+from benchmarks.reserve import RESERVE
 from support.cgroups import memory_cgroup
 
 STEP_TIMEOUT = 300
@@ -29,7 +29,6 @@ PEERS = {
 
 _READERS = Path(__file__).with_name("readers.py")
 _PARTIAL_READERS = ("peek", "metadata")
-_MADV_POPULATE_WRITE = 23
 
 
 @dataclass
@@ -79,8 +78,11 @@ class Bench:
             self.work, self.data.files, self.data.etags, self._minio.port, tls, rate
         )
 
+    @contextmanager
     def scratch(self):
-        return _temporary(self.work / "scratch")
+        with _temporary(self.work / "scratch") as directory:
+            yield directory
+        RESERVE.refill()
 
     def run_dir(self):
         return _temporary(None)  # a socket's path must be short
@@ -127,14 +129,14 @@ def read_together(served, jobs, at_start=None):
         ]
         for reader in readers:
             reader.receive()
-        prepare_machine(size)
-        if at_start:
-            at_start()
-        cpu_before = served.cpu_seconds()
-        timed = _step(readers)
-        for dataset in wholly_read:
-            served.settle(dataset)
-        cpu = served.cpu_seconds() - cpu_before
+        with _fair_start(size):
+            if at_start:
+                at_start()
+            cpu_before = served.cpu_seconds()
+            timed = _step(readers)
+            for dataset in wholly_read:
+                served.settle(dataset)
+            cpu = served.cpu_seconds() - cpu_before
         for (dataset, *_), reply in zip(jobs, _step(readers), strict=True):
             assert reply["result"].items() <= dataset.digests.items(), "wrong bytes were read"
     start = min(reply["start"] for reply in timed)
@@ -155,8 +157,7 @@ def _temporary(parent):
 
 def time_command(command, size=0, limit=None, **options):
     """Time a command from its start to its exit, in a cgroup of `limit` bytes."""
-    with memory_cgroup(limit) as group:
-        prepare_machine(size)
+    with memory_cgroup(limit) as group, _fair_start(size):
         before, start = os.times(), time.monotonic()
         # Waiting on the pipe wakes us at once, where waiting on the process would poll.
         done = subprocess.run(
@@ -172,16 +173,12 @@ def check_copy(dataset, directory):
     assert copied == dataset.digests, f"{directory} differs from {dataset.name}"
 
 
-def prepare_machine(size):
-    """Flush dirty pages, then touch and free the memory that reading `size` bytes may take.
-
-    A VM that returns free pages to its host pays about 1 s/GB to get them back.
-    """
-    if size:
-        os.sync()
-        with mmap.mmap(-1, min(2 * size + GIB // 4, 5 * GIB), flags=mmap.MAP_PRIVATE) as memory:
-            memory.madvise(mmap.MADV_HUGEPAGE)
-            memory.madvise(_MADV_POPULATE_WRITE)
+def _fair_start(size):
+    """A context in which to move `size` bytes, clear of what earlier samples have left."""
+    if not size:
+        return nullcontext()
+    os.sync()
+    return RESERVE.lent(size)
 
 
 def load_pages(dataset):
