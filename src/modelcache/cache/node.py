@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 SETTINGS_OWNER = "settings"
 HOLD_OWNER = "fill:"
-_HOLD_SECONDS = 6 * 3600
+_HOLD_SECONDS = 7 * 86400
 _UPKEEP_SECONDS = 2
 _RECONCILE_SECONDS = 3600
 _FILL_ATTEMPTS = 3
@@ -106,6 +106,13 @@ class Node:
             self._reconciled_at = time.monotonic()
             self.cas.reconcile()
 
+    def reconcile_if_due(self) -> None:
+        """For a cache that has no worker to look after it."""
+        last = self.state.value("SELECT value FROM facts WHERE name = 'reconciled'") or 0
+        if abs(time.time() - last) > _RECONCILE_SECONDS or self.cas.looks_wiped():
+            self.state.run("REPLACE INTO facts VALUES ('reconciled', ?)", time.time())
+            self.cas.reconcile()
+
     def _keep_pins_local(self) -> None:
         """Declared pins follow their refs, and every pin is filled again if it was lost."""
         for name, target in self._declared.items():
@@ -161,9 +168,9 @@ class Node:
         others = {p.owner for p in self.pins.all() if p.target in names or p.snapshot in names}
         return removed, sorted(other for other in others if not other.startswith(HOLD_OWNER))
 
-    def hold(self, snapshot: Snapshot, name: str) -> Pin:
+    def hold(self, snapshot: Snapshot, name: str, seconds: float = _HOLD_SECONDS) -> Pin:
         """Pin for the length of some work. Raises `NoRoom` up front if it cannot fit."""
-        pin = Pin(name, HOLD_OWNER + uuid.uuid4().hex, snapshot.id, time.time() + _HOLD_SECONDS)
+        pin = Pin(name, HOLD_OWNER + uuid.uuid4().hex, snapshot.id, time.time() + seconds)
         self.pins.add(pin)
         return pin
 

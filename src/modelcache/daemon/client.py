@@ -19,7 +19,6 @@ Json = dict[str, Any]
 Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all."""
 
-_RESTART_SECONDS = 10
 # Every answer that takes long is a stream with a heartbeat, so silence means a hung worker.
 _SILENCE_SECONDS = 30
 _ATTEMPTS = 5
@@ -36,8 +35,10 @@ class _WorkerLeft(Unavailable):
 class Client:
     """Blocking and thread-safe. It raises what the worker raised, and outlasts its restart."""
 
-    def __init__(self, run_dir: str | os.PathLike[str]) -> None:
+    def __init__(self, run_dir: str | os.PathLike[str], patience: float = 10) -> None:
+        """`patience` is how many seconds to wait for a worker, while there is a keeper."""
         self.run_dir = os.fspath(run_dir)
+        self._patience = patience
 
     def status(self) -> Json:
         return self._call("status", method="GET")
@@ -82,6 +83,10 @@ class Client:
     def remove_source(self, id: int, timeout: float = 30) -> Json:
         return self._call("sources/remove", {"id": id, "timeout": timeout})
 
+    def examine(self, ref: str | None = None) -> Json:
+        """`findings` about the origin and a ref, as the worker's credentials show them."""
+        return self._call("examine", {"ref": ref})
+
     def refs(self) -> list[Json]:
         return list(self._lines("GET", "refs"))
 
@@ -113,7 +118,7 @@ class Client:
 
     def _lines(self, method: str, name: str, body: Json | None = None) -> Iterator[Json]:
         try:
-            content = body and msgspec.json.encode(body)
+            content = msgspec.json.encode(body) if body else None
         except UnicodeEncodeError as error:
             raise Invalid(f"{error.object!a} is not UTF-8 text") from None
         with closing(http.client.HTTPConnection("modelcache")) as connection:
@@ -134,7 +139,7 @@ class Client:
                 raise _WorkerLeft("the worker stopped midway; run the command again") from None
 
     def _connect(self) -> socket.socket:
-        deadline = time.monotonic() + _RESTART_SECONDS
+        deadline = time.monotonic() + self._patience
         while not (peer := self._dial()):
             if not self._has_keeper():
                 raise NoMount(

@@ -18,7 +18,9 @@ from modelcache.daemon import messages
 from modelcache.daemon.fills import Fills
 from modelcache.daemon.replies import Emit
 from modelcache.daemon.status import describe_source
-from modelcache.errors import ModelcacheError
+from modelcache.doctor.findings import failure
+from modelcache.doctor.origin import examine
+from modelcache.errors import ModelcacheError, Unavailable
 from modelcache.fs.views import PRIVATE
 from modelcache.snapshot.refs import parse_target
 
@@ -36,7 +38,7 @@ class Commands:
         self._fills = Fills(node, nursery)
         self._disk_threads = trio.CapacityLimiter(4)
         self._source_threads = trio.CapacityLimiter(32)
-        self._registry_threads = trio.CapacityLimiter(8)
+        self._own_threads = trio.CapacityLimiter(8)
         self._listings = trio.CapacityLimiter(2)
 
     async def _on_disk(self, work: Callable[..., T], *arguments: object) -> T:
@@ -95,8 +97,10 @@ class Commands:
             # Summing a huge snapshot holds the database, so it gets a tenth of the time at most.
             with trio.move_on_after(max(TICK_SECONDS, 9 * cost)):
                 await fill.ended.wait()
-            if isinstance(fill.error, Unwanted) and await self._on_disk(node.pins.on, snapshot.id):
-                fill = None  # we joined a fill just as its last waiter left
+            if isinstance(fill.error, Unwanted):
+                # We may have joined a fill just as its last waiter left.
+                owners = await self._on_disk(node.pins.on, snapshot.id)
+                fill = None if owners else fill
         if fill.error:
             raise type(fill.error)(*fill.error.args)
         return await self._describe(snapshot, pin.target)
@@ -122,18 +126,27 @@ class Commands:
 
     async def add_source(self, request: messages.NewSource, _: Emit) -> Json:
         add = functools.partial(self._node.registry.add, request.location, request.kind)
-        return describe_source(await self._change_sources(add))
+        return describe_source(await self._on_own_threads(add))
 
     async def remove_source(self, request: messages.RemoveSource, _: Emit) -> Json:
         remove = functools.partial(self._node.registry.remove, request.id, request.timeout)
-        await self._change_sources(remove)
+        await self._on_own_threads(remove)
         return {"id": request.id, "state": "removed"}
 
-    async def _change_sources(self, change: Callable[[], T]) -> T:
-        # On threads of its own: replacing a stalled source must not queue behind its victims.
+    async def _on_own_threads(self, change: Callable[[], T]) -> T:
+        # Diagnosing or replacing a stalled source must not queue behind those who wait for it.
         return await trio.to_thread.run_sync(
-            change, limiter=self._registry_threads, abandon_on_cancel=True
+            change, limiter=self._own_threads, abandon_on_cancel=True
         )
+
+    async def examine(self, request: messages.Examine, _: Emit) -> Json:
+        target = None if request.ref is None else parse_target(request.ref)
+        try:
+            store = self._node.registry.ref_origin().store
+        except Unavailable:
+            fix = "run `modelcache source add LOCATION --kind origin`"
+            return {"findings": [failure("origin", "no_origin", "there is no origin", fix)]}
+        return {"findings": await self._on_own_threads(lambda: examine(store, target))}
 
     async def refs(self, _: messages.Message, emit: Emit) -> None:
         async with self._listings:

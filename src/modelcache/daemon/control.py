@@ -1,7 +1,11 @@
 """The worker's HTTP: everything on a private Unix socket, and only what is read-only on TCP."""
 
+import math
+import os
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -13,7 +17,7 @@ from starlette.routing import Route
 
 from modelcache.daemon import http, messages, metrics, status
 from modelcache.daemon.commands import Commands
-from modelcache.daemon.readiness import Readiness
+from modelcache.daemon.probe import Probe
 from modelcache.daemon.replies import Emit, Lines
 from modelcache.errors import Invalid
 from modelcache.keeper.protocol import listen_privately
@@ -31,8 +35,20 @@ class _Monitor:
 
     def __init__(self, worker: "Worker") -> None:
         self._worker = worker
-        self._readiness = Readiness(worker.keeper.session.mountpoint)
         self._threads = trio.CapacityLimiter(2)
+        self._probe = Probe(worker.keeper.session.mountpoint)
+        self._probe_thread = trio.CapacityLimiter(1)
+        self._probing = trio.Lock()
+        self._probed: tuple[float, str | None] = (-math.inf, None)
+
+    async def _unreadable(self) -> str | None:
+        """One read at a time, whose result is shared by all who asked meanwhile."""
+        asked_at = trio.current_time()
+        async with self._probing:
+            if self._probed[0] < asked_at:
+                found = await trio.to_thread.run_sync(self._probe.read, limiter=self._probe_thread)
+                self._probed = trio.current_time(), found
+            return self._probed[1]
 
     async def _look(self, at: Callable[["Worker"], Any]) -> Any:
         return await trio.to_thread.run_sync(at, self._worker, limiter=self._threads)
@@ -41,7 +57,7 @@ class _Monitor:
         return PlainTextResponse("ok\n")
 
     async def readyz(self, _: Request) -> Response:
-        problem = await self._readiness.problem()
+        problem = await self._unreadable()
         return PlainTextResponse(f"{problem or 'ok'}\n", 503 if problem else 200)
 
     async def metrics(self, _: Request) -> Response:
@@ -49,7 +65,7 @@ class _Monitor:
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def status(self, _: messages.Message, __: Emit) -> object:
-        unreadable = await self._readiness.problem()
+        unreadable = await self._unreadable()
         found = await self._look(status.measure)
         if unreadable:
             found["problems"].insert(0, f"the mount cannot be read: {unreadable}")
@@ -80,20 +96,24 @@ def _decode(body: bytes, kind: type[M]) -> M:
         raise Invalid(f"bad request: {str(error).replace('`$.', '`')}") from None
 
 
+def _listen(worker: "Worker") -> tuple[socket.socket, socket.socket | None]:
+    address, run_dir = worker.node.settings.metrics_address, worker.node.settings.run_dir
+    tcp = http.listen_tcp(address) if address else None
+    note = Path(run_dir, messages.MOUNTPOINT_NOTE)
+    with suppress(OSError):
+        note.write_bytes(os.fsencode(worker.keeper.session.mountpoint))
+    return listen_privately(run_dir, messages.CONTROL_SOCKET, socket.SOCK_STREAM), tcp
+
+
 async def serve(worker: "Worker", on_listening: Callable[[], None]) -> None:
-    settings, monitor = worker.node.settings, _Monitor(worker)
+    monitor = _Monitor(worker)
     public = [
         Route("/healthz", monitor.healthz),
         Route("/readyz", monitor.readyz),
         Route("/metrics", monitor.metrics),
     ]
     # Outside the nursery, which would wrap an address in use in an exception group.
-    tcp = settings.metrics_address and await trio.to_thread.run_sync(
-        http.listen_tcp, settings.metrics_address
-    )
-    unix = await trio.to_thread.run_sync(
-        listen_privately, settings.run_dir, messages.CONTROL_SOCKET, socket.SOCK_STREAM
-    )
+    unix, tcp = await trio.to_thread.run_sync(_listen, worker)
     async with trio.open_nursery() as nursery:
         commands = Commands(worker.node, worker.keeper.session.mountpoint, nursery)
         private = [
@@ -101,6 +121,7 @@ async def serve(worker: "Worker", on_listening: Callable[[], None]) -> None:
             _route("GET", "refs", messages.Message, commands.refs),
             _route("GET", "events", messages.Message, commands.events),
             _route("POST", "files", messages.Target, commands.files),
+            _route("POST", "examine", messages.Examine, commands.examine),
             _route("POST", "resolve", messages.Target, commands.resolve),
             _route("POST", "prefetch", messages.Target, commands.prefetch),
             _route("POST", "pin", messages.NewPin, commands.pin),

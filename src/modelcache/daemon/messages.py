@@ -7,6 +7,8 @@ import msgspec
 from modelcache import errors
 
 CONTROL_SOCKET = "control.sock"
+MOUNTPOINT_NOTE = "mountpoint"
+"""A file in the run directory, from which `doctor` finds a mount that has died."""
 DEFAULT_OWNER = "operator"
 
 _Label = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
@@ -18,6 +20,10 @@ class Message(msgspec.Struct, forbid_unknown_fields=True):
 
 class Target(Message):
     ref: str
+
+
+class Examine(Message):
+    ref: str | None = None
 
 
 class Unpin(Target):

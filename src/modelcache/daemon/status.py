@@ -66,6 +66,7 @@ def measure(worker: "Worker") -> dict[str, Any]:
             "path": node.cas.root,
             "used_bytes": node.cas.ledger.used_bytes(),
             "limit_bytes": node.cas.limit,
+            "problem": node.cas.fault,
         },
         "network_bytes": counts.network_bytes,
         "volume_bytes": counts.volume_bytes,

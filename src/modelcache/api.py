@@ -1,0 +1,90 @@
+"""The Python API. Calls block, and raise the classes of `modelcache.errors`.
+
+Settings that are not passed come from `MODELCACHE_*` and the config file, as for the commands.
+"""
+
+import logging
+import os
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from modelcache.daemon.client import Client, Progress
+from modelcache.errors import ModelcacheError
+from modelcache.settings import load_settings
+
+if TYPE_CHECKING:
+    from modelcache.cache.pull import Pulled
+
+log = logging.getLogger(__name__)
+
+_Directory = str | os.PathLike[str]
+
+
+def _client(run_dir: _Directory | None) -> Client:
+    return Client(load_settings(run_dir=run_dir).run_dir)
+
+
+def path(ref: str, *, run_dir: _Directory | None = None) -> Path:
+    """The immutable directory in the mount that a ref names now. It fills as it is read."""
+    return Path(_client(run_dir).resolve(ref)["path"])
+
+
+def prefetch(
+    ref: str, *, run_dir: _Directory | None = None, progress: Progress | None = None
+) -> Path:
+    """Like `path`, but return once all of it is local."""
+    return Path(_client(run_dir).prefetch(ref, progress)["path"])
+
+
+@contextmanager
+def pinned(
+    ref: str,
+    *,
+    run_dir: _Directory | None = None,
+    progress: Progress | None = None,
+    lease: float = 300,
+) -> Iterator[Path]:
+    """Like `prefetch`, but nothing evicts the files until the block ends.
+
+    A thread renews the pin, so that of a killed process lapses within `lease` seconds.
+    """
+    client, owner = _client(run_dir), f"python-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+    snapshot = client.resolve(ref)["snapshot"]
+    ended = threading.Event()
+
+    def renew() -> None:
+        while not ended.wait(lease / 3):
+            with _warning(f"cannot renew the pin of {ref}"):
+                client.pin(snapshot, owner, lease, wait=False)
+
+    renewer = threading.Thread(target=renew, name="modelcache-pin", daemon=True)
+    client.pin(snapshot, owner, lease, wait=False)
+    renewer.start()
+    try:
+        yield Path(client.prefetch(snapshot, progress)["path"])
+    finally:
+        ended.set()
+        renewer.join()
+        with _warning(f"the pin of {ref} is left to lapse"):
+            client.unpin(snapshot, owner)
+
+
+@contextmanager
+def _warning(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelcacheError as error:
+        log.warning("%s: %s", what, error)
+
+
+def pull(
+    ref: str, to: _Directory, *, progress: Progress | None = None, **settings: Any
+) -> "Pulled":
+    """Write a ref as plain files in `to`, with no mount. Other keywords are settings."""
+    from modelcache.cache import pull as pulling
+
+    return pulling.pull(load_settings(**settings), ref, to, progress)
