@@ -60,6 +60,9 @@ def shuffled_mmap(root, names, rank=0, ranks=1):
     tensors = [view[at : at + TENSOR] for view in views for at in range(0, len(view), TENSOR)]
     random.Random(rank).shuffle(tensors)
     for tensor in tensors:
+        # memcpy runs backwards on some processors and alignments, which costs rclone a request
+        # for every fault. So the pages are first touched in order.
+        tensor[:: mmap.PAGESIZE].tobytes()
         buffer[: len(tensor)] = tensor
     yield
     yield _digests({name: files[name] for name in names[rank::ranks]})

@@ -11,6 +11,7 @@ from statistics import median
 from benchmarks.contestants import ours
 from benchmarks.datasets import PLAIN
 from benchmarks.harness import Sample, load_pages, read, read_together
+from benchmarks.origin import LATENCY
 from benchmarks.results import THROUGHPUT, Metric, Target, detail, line
 from modelcache.settings import format_size
 from modelcache.tiers import CAP_BY_GPUS, cap_for
@@ -93,6 +94,9 @@ def priority(bench):
                         assert prefetch.poll() is None, "the prefetch ended before the reads"
                     finally:
                         prefetch.terminate()
+            # A chunk that the prefetch had already brought says nothing about priority.
+            sample.details["waits"] = [wait for wait in sample.details["waits"] if wait > LATENCY]
+            assert sample.details["waits"], "the prefetch was ahead of every read"
             return sample
 
         def bare():
