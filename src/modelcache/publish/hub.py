@@ -23,7 +23,7 @@ from modelcache.publish.writer import Writer
 from modelcache.snapshot import layout
 from modelcache.snapshot.digests import is_digest
 from modelcache.snapshot.manifest import Hub, Manifest, check_path
-from modelcache.snapshot.refs import DEFAULT_TAG, Repo, is_commit
+from modelcache.snapshot.refs import DEFAULT_TAG, KINDS, Repo, is_commit
 from modelcache.sources import retry
 
 Token = str | bool | None
@@ -68,6 +68,13 @@ class Revision:
 
         return [f for f in self.files if f.path in taken or (keep_small and is_kept(f))]
 
+    def allowed(self, patterns: str | Sequence[str] | None) -> list[Content]:
+        """The files that `snapshot_download` takes with these `allow_patterns`."""
+        if patterns is None:
+            return list(self.files)
+        include = (patterns,) if isinstance(patterns, str) else tuple(patterns)
+        return self.contents(Selection(include)) if include else []
+
     def build(
         self, writer: Writer, contents: Sequence[Content], stored_as: Repo | None = None
     ) -> Manifest:
@@ -88,10 +95,7 @@ def build_from_hub(
 ) -> Manifest:
     """Store just the files that `snapshot_download` would fetch, and their manifest."""
     resolved = resolve(repo_id, repo_type, revision, token)
-    if allow_patterns is None:
-        return resolved.build(writer, resolved.files)
-    patterns = (allow_patterns,) if isinstance(allow_patterns, str) else tuple(allow_patterns)
-    return resolved.build(writer, resolved.contents(Selection(patterns)) if patterns else [])
+    return resolved.build(writer, resolved.allowed(allow_patterns))
 
 
 def resolve(
@@ -102,9 +106,9 @@ def resolve(
     `repo_type` is `model` (the default), `dataset` or `space`, with or without the plural.
     """
     repo_type = (repo_type or "model").removesuffix("s")
-    asked = Repo.parse(f"{repo_type}s/{repo_id}")
-    if asked.kind != f"{repo_type}s":
+    if f"{repo_type}s" not in KINDS:
         raise Invalid(f"{repo_type!r} is not a repo type; use model, dataset or space")
+    asked = Repo.parse(f"{repo_type}s/{repo_id}")
     what = f"hf://{asked}@{revision or DEFAULT_TAG}"
     api = HfApi(token=token)
 
@@ -130,15 +134,15 @@ def _content(repo: Repo, commit: str, file: RepoFile, token: Token) -> Content:
     sha256 = file.lfs.sha256 if file.lfs else None
     if not is_commit(file.blob_id) or not (sha256 is None or is_digest(sha256)):
         raise Invalid(f"the Hub gives no hash for {file.path!r} of {repo}; check HF_TOKEN")
-    read = partial(_download, repo, commit, file.path, token)
+    read = partial(download, repo, commit, file.path, token)
     return Content(file.path, file.size, read, git_id=file.blob_id, sha256=sha256)
 
 
-def _download(repo: Repo, commit: str, path: str, token: Token) -> Pieces:
-    """A file's bytes, resumed after a fault from where they broke off."""
+def download(repo: Repo, commit: str, path: str, token: Token, offset: int = 0) -> Pieces:
+    """A file's bytes from `offset` on, resumed after a fault from where they broke off."""
     what = f"{path!r} of hf://{repo}"
     url = hf_hub_url(repo.repo_id, path, repo_type=repo.kind.removesuffix("s"), revision=commit)
-    offset = failures = 0
+    failures = 0
     while True:
         headers = build_hf_headers(token=token) | {"Accept-Encoding": "identity"}
         headers |= {"Range": f"bytes={offset}-"} if offset else {}

@@ -1,0 +1,1 @@
+"""ComputeHorde's volume manager protocol: a job's volumes become one snapshot under the mount."""
