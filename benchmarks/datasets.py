@@ -5,6 +5,7 @@ and every other bucket is a modelcache store. MinIO has what must be listed: the
 store's refs and manifests.
 """
 
+import hashlib
 import json
 import os
 import random
@@ -48,7 +49,8 @@ class Dataset:
 
 
 def digest_of(path):
-    return blake3(max_threads=blake3.AUTO).update_mmap(path).hexdigest()
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, blake3).hexdigest()
 
 
 class Datasets:

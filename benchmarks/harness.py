@@ -129,7 +129,7 @@ def read_together(served, jobs, at_start=None):
         ]
         for reader in readers:
             reader.receive()
-        with _fair_start(size):
+        with fair_start(size):
             if at_start:
                 at_start()
             cpu_before = served.cpu_seconds()
@@ -157,7 +157,7 @@ def _temporary(parent):
 
 def time_command(command, size=0, limit=None, **options):
     """Time a command from its start to its exit, in a cgroup of `limit` bytes."""
-    with memory_cgroup(limit) as group, _fair_start(size):
+    with memory_cgroup(limit) as group, fair_start(size):
         before, start = os.times(), time.monotonic()
         # Waiting on the pipe wakes us at once, where waiting on the process would poll.
         done = subprocess.run(
@@ -173,7 +173,7 @@ def check_copy(dataset, directory):
     assert copied == dataset.digests, f"{directory} differs from {dataset.name}"
 
 
-def _fair_start(size):
+def fair_start(size):
     """A context in which to move `size` bytes, clear of what earlier samples have left."""
     if not size:
         return nullcontext()

@@ -66,15 +66,15 @@ class Line(msgspec.Struct, omit_defaults=True):
 
 def line(title, metric, samples, *targets, note=""):
     """A line from each contestant's samples."""
-    figures = {
-        name: Figures(
-            [round(metric.of(sample), 6) for sample in taken],
-            [round(sample.cpu_seconds / (sample.size / 1e9 or 1), 4) for sample in taken],
-            "s/GB" if taken[0].size else "s",
-        )
-        for name, taken in samples.items()
-    }
+    figures = {name: _figures(metric, taken) for name, taken in samples.items()}
     return Line(title, metric.unit, figures, list(targets), note)
+
+
+def _figures(metric, samples):
+    is_bulk = samples[0].size > 65536
+    values = [round(metric.of(sample), 6) for sample in samples]
+    cpu = [round(s.cpu_seconds / (s.size / 1e9 if is_bulk else 1), 4) for s in samples]
+    return Figures(values, cpu, "s/GB" if is_bulk else "s")
 
 
 class RowResult(msgspec.Struct, omit_defaults=True):

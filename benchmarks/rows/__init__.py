@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.rows import cold, growth, scheduling, transfer, warm
+from benchmarks.rows import cold, growth, interfaces, scheduling, transfer, warm
 
 ROWS = {
     "cold-read": partial(cold.one_blob, "sequential"),
@@ -24,6 +24,8 @@ ROWS = {
     "tiers": scheduling.tiers,
     "priority": scheduling.priority,
     "fairness": scheduling.fairness,
+    "calls": interfaces.calls,
+    "job": interfaces.repeated_job,
     "memory": growth.memory,
     "many-files": growth.many_files,
     "many-refs": growth.many_refs,
