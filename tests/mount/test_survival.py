@@ -55,6 +55,12 @@ def readers(mount, ways):
             process.kill()
 
 
+def hiding_kernel_features(root):
+    """An environment in which the keeper sees neither resend nor passthrough."""
+    hook = b"from modelcache.keeper import abi; abi.HAS_RESEND = abi.HAS_PASSTHROUGH = 0"
+    return os.environ | {"PYTHONPATH": str(write_tree(root / "site", {"sitecustomize.py": hook}))}
+
+
 def catch_up(processes):
     """Wait until each reader has got past the operation that it is in."""
 
@@ -77,8 +83,9 @@ def test_readers_ride_out_kills_of_the_worker(mount):
                 catch_up(processes)
 
 
-def test_an_upgrade_of_the_worker_is_invisible(mount):
-    mount.start_keeper()
+@pytest.mark.parametrize("features", ["all", "none"])
+def test_an_upgrade_of_the_worker_is_invisible(mount, features):
+    mount.start_keeper(env=None if features == "all" else hiding_kernel_features(mount.root))
     worker = mount.start_worker(*SMALL_CACHE)
     with readers(mount, ALL_WAYS):
         for _ in range(3):
@@ -86,6 +93,7 @@ def test_an_upgrade_of_the_worker_is_invisible(mount):
             worker.terminate()
             assert worker.wait(60) == 0
             worker = mount.start_worker(*SMALL_CACHE)
+    assert features == "all" or "this kernel lacks it" in mount.log.read_text()
 
 
 def test_readers_ride_out_an_oom_kill_of_the_workers_cgroup(mount):
