@@ -103,7 +103,8 @@ def _output(*command):
 
 
 def describe_commit():
-    return _output("git", "describe", "--always", "--dirty")
+    is_changed = _output("git", "status", "--porcelain", "src", "benchmarks")
+    return _output("git", "rev-parse", "--short", "HEAD") + ("-dirty" if is_changed else "")
 
 
 def describe_machine(work):
