@@ -116,7 +116,9 @@ def test_a_job_outlives_restarts_and_pressure_until_it_finishes_or_expires(mount
 
     service.process.terminate()
     assert service.process.wait(30) == 0
+    service.environment["MODELCACHE_VOLUME_MANAGER_MAX_UNPACKED_SIZE"] = "2Pi"
     service.start(*_LOOPBACK, "--job-expiry", "1")
+    assert "disk lacks" in service.refusal(507, single_file(web.put(b"", Content_Length=1 << 50)))
     _, connection = stall(service, web, "slow", noise(50, 4 * MIB))
     forgotten = service.prepare(inline({"a": spare}))
     wait_until(lambda: not os.path.exists(forgotten) and not service.holds(spare), "the expiry")

@@ -9,7 +9,7 @@ import zipfile
 import httpx
 import pytest
 from store.helpers import serving
-from volume_manager.helpers import Web, inline, repo, single_file, zip_url, zipped
+from volume_manager.helpers import Web, digests, inline, repo, single_file, zip_url, zipped
 
 from modelcache.volume_manager.guard import GuardedTransport, is_allowed, parse_network
 from modelcache.volume_manager.policy import Forbidden
@@ -59,6 +59,12 @@ def test_a_bad_volume_is_refused_with_its_cause(service, case):
 def test_a_huge_zip_index_is_refused_unread(service, web):
     archive = zipped({f"{n:0>200}": b"" for n in range(9000)}, zipfile.ZIP_STORED)
     assert "list of entries" in service.refusal(413, zip_url(web.put(archive)))
+
+
+def test_a_zip_counts_for_its_own_size_too(service, web):
+    padded = zip_url(web.put(noise(31, 9 * MIB) + zipped({"a": b"small"})))
+    assert service.tree(padded) == digests({"a": b"small"})
+    assert "--max-unpacked-size" in service.refusal(413, padded, padded)
 
 
 def test_bad_downloads(service, web):

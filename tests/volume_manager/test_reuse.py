@@ -1,7 +1,10 @@
 """What is fetched once, what is fetched again, and who may have it."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from select import select
+from subprocess import PIPE
 
 import pytest
 from volume_manager.helpers import (
@@ -140,6 +143,29 @@ def test_single_use_content_goes_with_its_last_job(service, hub, web):
         assert not service.holds(data) and not service.caches(data)
     assert service.holds(kept) and service.caches(kept)
     wait_until(lambda: not os.path.exists(path), "the name to go")
+
+
+def test_job_content_makes_no_events(service):
+    published = service.mount.publish({"a": noise(21, MIB)}, "org/marker")
+    follow = service.mount.spawn(
+        "events", "--run-dir", service.mount.run_dir, stdout=PIPE, bufsize=0
+    )
+
+    def marker_is_heard():
+        service.worker.prefetch("org/marker")
+        return select([follow.stdout], [], [], 0.2)[0]
+
+    with follow.stdout:
+        wait_until(marker_is_heard, "the listener")
+        assert service.tree(inline({"a": noise(22, MIB)})) == digests({"a": noise(22, MIB)})
+        service.worker.evict("org/marker")
+        seen = set()
+        for event in map(json.loads, follow.stdout):
+            seen.add(event["snapshot_digest"])
+            if event["state"] == "EVICTED":
+                break
+        follow.terminate()
+    assert seen == {published.name}
 
 
 def test_job_content_and_secrets_stay_private(service, hub, web):

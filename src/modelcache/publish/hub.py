@@ -17,6 +17,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from modelcache.errors import Denied, Invalid, ModelcacheError, NotFound, Throttled, Unavailable
 from modelcache.publish.content import Content, Pieces
+from modelcache.publish.job import Job
 from modelcache.publish.naming import manifest_at
 from modelcache.publish.selection import Selection, is_small_file
 from modelcache.publish.writer import Writer
@@ -138,7 +139,9 @@ def _content(repo: Repo, commit: str, file: RepoFile, token: Token) -> Content:
     return Content(file.path, file.size, read, git_id=file.blob_id, sha256=sha256)
 
 
-def download(repo: Repo, commit: str, path: str, token: Token, offset: int = 0) -> Pieces:
+def download(
+    repo: Repo, commit: str, path: str, token: Token, offset: int = 0, job: Job | None = None
+) -> Pieces:
     """A file's bytes from `offset` on, resumed after a fault from where they broke off."""
     what = f"{path!r} of hf://{repo}"
     url = hf_hub_url(repo.repo_id, path, repo_type=repo.kind.removesuffix("s"), revision=commit)
@@ -164,6 +167,8 @@ def download(repo: Repo, commit: str, path: str, token: Token, offset: int = 0) 
         except Denied:
             raise
         except Unavailable:
+            if job:
+                job.advance()  # a Hub that sends nothing would never let a cancel be seen
             failures += 1
             if failures >= retry.ATTEMPTS:
                 raise

@@ -70,6 +70,8 @@ class Assembly:
                 file = urls.download(stock, attempt, volume.contents, reusable=reusable)
                 with stock.path_of(file).open("rb", buffering=0) as raw:
                     tree = archives.unpack(stock, attempt, raw, file.blob, reusable=reusable)
+                # A zip can be padded to far more than it holds.
+                attempt.allowance.spend(max(0, file.size - sum(f.size for f in tree.files())))
                 self._place(volume, tree.files(), tree.empty_dirs)
             case InlineVolume():
                 data = archives.decode_inline(volume.contents)

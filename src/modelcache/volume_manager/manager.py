@@ -62,6 +62,7 @@ class Manager:
             self._attempts.add(attempt)
         try:
             with self._turn(attempt.job_uuid, attempt):
+                attempt.advance()
                 if (job := self._begin(attempt.job_uuid)).request:
                     return self._show_again(job, request)
             return self._assemble(volumes, request, attempt)

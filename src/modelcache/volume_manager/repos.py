@@ -63,7 +63,7 @@ class RepoFiles:
                 if item.received >= content.size:
                     item.start_over()
                 repo, commit = self._revision.repo, self._revision.commit
-                rest = hub.download(repo, commit, content.path, self._token, item.received)
+                rest = hub.download(repo, commit, content.path, self._token, item.received, attempt)
                 spooled = dataclasses.replace(content, read=lambda: item.spool(rest))
                 try:
                     files[content.path] = item.adopt(spooled.checked(), attempt)
