@@ -21,8 +21,9 @@ def require_containers():
 
 
 def holds_fuse(pid):
+    fuse = os.stat("/dev/fuse").st_rdev
     with suppress(FileNotFoundError):
-        return any(os.readlink(fd) == "/dev/fuse" for fd in Path(f"/proc/{pid}/fd").iterdir())
+        return any(fd.stat().st_rdev == fuse for fd in Path(f"/proc/{pid}/fd").iterdir())
 
 
 def contained(root, command, mounts, filesystems, *, fuse, writable):

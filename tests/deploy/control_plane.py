@@ -200,6 +200,7 @@ def control_plane(directory):
         start(
             "kube-controller-manager",
             controllers=_CONTROLLERS,
+            root_ca_file=certificate,
             flex_volume_plugin_dir=directory / "flex",
             **client,
         )
