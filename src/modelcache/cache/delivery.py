@@ -63,7 +63,8 @@ class Delivery:
             probe.unlink(missing_ok=True)
         return True
 
-    def run(self, clone: bool) -> None:
+    def run(self, clone: bool, fits: bool) -> None:
+        """`fits` says that the CAS has room for all of the snapshot."""
         index, serial = self._node.index, self._snapshot.serial
         query = "SELECT ltrim(parent || '/' || name, '/') FROM entries"
         directories = self._node.state.column(f"{query} WHERE snapshot=? AND blob IS NULL", serial)
@@ -74,7 +75,7 @@ class Delivery:
             self._create(entry, allocate=not clone)
         for entry in index.files(serial):
             if entry.size and not (clone and self._clone(entry)):
-                self._copy(entry)
+                self._copy(entry, fits)
         while self._reads:
             self._collect()
         for directory in ("", *directories):
@@ -110,7 +111,7 @@ class Delivery:
         self._advance(entry.size)
         return True
 
-    def _copy(self, entry: Entry) -> None:
+    def _copy(self, entry: Entry, fits: bool) -> None:
         content, spec = self._node.content, entry.spec
         # With no path, no sibling is fetched ahead, which a small CAS would evict before its turn.
         place = Place(self._snapshot.id, "")
@@ -119,7 +120,11 @@ class Delivery:
         output = _Output(self._root / entry.path, entry)
         self._files += 1
         self._node.cas.ledger.touch(spec.blob, spec.table)
-        content.blobs.get(spec).snapshot = place.snapshot
+        blob = content.blobs.get(spec)
+        blob.snapshot = place.snapshot
+        if fits and spec.table:
+            # Left to the reads, it would grow run by run, and writes into holes take turns.
+            content.blobs.make_room(blob, for_all=True)
 
         def read(offset: int) -> None:
             try:

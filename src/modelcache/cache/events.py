@@ -12,13 +12,15 @@ from contextlib import contextmanager
 from typing import Literal
 
 import msgspec
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from modelcache.cache.catalog import Catalog
 from modelcache.cache.index import Index
 
 TICK_SECONDS = 0.25
 _BACKLOG = 1000
+# A snapshot's blobs tend to fail together, which is one event.
+_FAILURE_SECONDS = 2
 
 EventState = Literal["DOWNLOADING", "ON_DISK", "EVICTED", "FAILED"]
 
@@ -50,6 +52,7 @@ class Events:
         self._fills: LRUCache[str, _Fill] = LRUCache(1024)
         self._moved: set[str] = set()
         self._evicted: set[str] = set()
+        self._just_failed: TTLCache[str, bool] = TTLCache(1024, _FAILURE_SECONDS)
         self._listeners: list[deque[Event]] = []
 
     @contextmanager
@@ -60,6 +63,13 @@ class Events:
             yield queue
         finally:
             self._listeners = [other for other in self._listeners if other is not queue]
+
+    def began(self, snapshot: str, ref: str) -> None:
+        """Someone asked for all of a snapshot."""
+        self.report_evictions()
+        with self._lock:
+            self._just_failed.pop(snapshot, None)
+        self.fetched(snapshot, ref=ref)
 
     def fetched(self, snapshot: str, network_bytes: int = 0, ref: str | None = None) -> None:
         with self._lock:
@@ -81,14 +91,23 @@ class Events:
                 self._evicted |= snapshots
 
     def failed(self, snapshot: str, error: Exception) -> None:
+        with self._lock:
+            if snapshot in self._just_failed:
+                return
+            self._just_failed[snapshot] = True
         self._emit(snapshot, "FAILED", str(error))
+
+    def report_evictions(self) -> None:
+        with self._lock:
+            evicted, self._evicted = self._evicted, set()
+        for snapshot in evicted:
+            self._emit(snapshot, "EVICTED")
 
     def tick(self) -> None:
         began = time.monotonic()
+        self.report_evictions()
         with self._lock:
-            moved, evicted, self._moved, self._evicted = self._moved, self._evicted, set(), set()
-        for snapshot in evicted:
-            self._emit(snapshot, "EVICTED")
+            moved, self._moved = self._moved, set()
         for snapshot in moved:
             self.report(snapshot)
         # Summing a huge snapshot holds the database, so it gets a tenth of the time at most.
@@ -107,7 +126,10 @@ class Events:
                 fill = self._fills.get(id)
                 if state == "DOWNLOADING" and fill is None:
                     return
-                if state == "FAILED" or usage.complete:
+                if state == "EVICTED" and usage.complete:  # it has come back already
+                    return
+                gone = state == "EVICTED" and not usage.local_bytes and id not in self._moved
+                if state == "FAILED" or usage.complete or gone:
                     self._fills.pop(id, None)
                     self._moved.discard(id)
             fill = fill or _Fill()

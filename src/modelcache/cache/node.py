@@ -134,7 +134,7 @@ class Node:
             key = layout.ref_key(target)
             self.catalog.forget(key)
             if not (found := blocking(lambda: self.catalog.pointer(key), timeout)):
-                raise NotFound(f"the origin has no {target}; see `modelcache doctor {target}`")
+                raise NotFound(f"{target} is not in the origin; see `modelcache doctor {target}`")
             id = found
         if snapshot := blocking(lambda: self.catalog.snapshot(str(id)), timeout):
             return snapshot
@@ -176,7 +176,7 @@ class Node:
 
     def fill(self, snapshot: Snapshot, name: str) -> None:
         """Return once every file is whole in the CAS and checked. The caller holds a pin."""
-        self.events.fetched(snapshot.id, ref=name)
+        self.events.began(snapshot.id, name)
         try:
             for _ in range(_FILL_ATTEMPTS):
                 self.content.fill(self._while_pinned(snapshot, name), snapshot.id)
@@ -234,6 +234,7 @@ class Node:
 
     def _drop(self, items: list[Item]) -> int:
         self.cas.evict(items)
+        self.events.report_evictions()
         return sum(item.bytes for item in items)
 
     def close(self) -> None:

@@ -9,6 +9,8 @@ from modelcache.cache.state import State
 from modelcache.errors import NoRoom
 from modelcache.settings import format_size
 
+_LIVE = "coalesce(expires > ?, 1)"
+
 
 class Pin(NamedTuple):
     target: str
@@ -24,12 +26,12 @@ class Pins:
         self._cas = cas
 
     def all(self) -> list[Pin]:
-        self._state.run("DELETE FROM pins WHERE expires <= ?", time.time())
-        return list(map(Pin._make, self._state.rows("SELECT * FROM pins")))
+        rows = self._state.rows(f"SELECT * FROM pins WHERE {_LIVE}", time.time())
+        return list(map(Pin._make, rows))
 
     def on(self, snapshot: str) -> list[str]:
         """The owners who pin a snapshot."""
-        query = "SELECT owner FROM pins WHERE snapshot = ? AND coalesce(expires > ?, 1)"
+        query = f"SELECT owner FROM pins WHERE snapshot = ? AND {_LIVE}"
         return self._state.column(query, snapshot, time.time())
 
     def add(self, pin: Pin) -> None:
@@ -40,6 +42,7 @@ class Pins:
             free_disk = 0
 
         def add_if_it_fits() -> None:
+            self._state.run("DELETE FROM pins WHERE expires <= ?", time.time())
             self._state.run("REPLACE INTO pins VALUES (?, ?, ?, ?)", *pin)
             missing = self._missing(
                 "needs JOIN snapshots ON serial = snapshot WHERE id = ?", pin.snapshot
@@ -70,5 +73,5 @@ class Pins:
 
     def remove(self, target: str, owner: str) -> bool:
         """`target` is as it was pinned, or the snapshot's id."""
-        query = "DELETE FROM pins WHERE ?1 IN (target, snapshot) AND owner = ?2 RETURNING 1"
-        return bool(self._state.rows(query, target, owner))
+        query = f"DELETE FROM pins WHERE ? IN (target, snapshot) AND owner = ? RETURNING {_LIVE}"
+        return any(self._state.column(query, target, owner, time.time()))

@@ -118,7 +118,7 @@ class _Pull:
             with suppress(NoRoom), self._showing_the_fill():
                 specs = (entry.spec for entry in node.index.files(snapshot.serial))
                 node.content.fill(specs, snapshot.id)
-        delivery.run(clone)
+        delivery.run(clone, fits=held)
         self.cloned_bytes = delivery.cloned_bytes
         # What the CAS kept gets its whole check, and with it its name and its write-through.
         specs = (entry.spec for entry in node.index.files(snapshot.serial) if entry.size)
