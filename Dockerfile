@@ -1,4 +1,4 @@
-FROM python:3.12-slim-bookworm AS build
+FROM python:3.11-slim-bookworm AS build
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev libfuse3-dev pkg-config \
     && pip install --no-cache-dir uv
@@ -9,12 +9,12 @@ RUN uv sync --frozen --no-dev --no-install-project
 COPY src src
 RUN uv sync --frozen --no-dev --no-editable
 
-FROM python:3.12-slim-bookworm
+FROM python:3.11-slim-bookworm
 # The base image has no bytecode, and a read-only container would compile it at every start.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends fuse3 \
     && rm -rf /var/lib/apt/lists/* \
-    && python -m compileall -q /usr/local/lib/python3.12 \
+    && python -m compileall -q /usr/local/lib/python3.11 \
     && useradd --uid 60411 --create-home modelcache
 COPY --from=build /opt/modelcache /opt/modelcache
 ENV PATH=/opt/modelcache/bin:$PATH

@@ -201,6 +201,7 @@ def control_plane(directory):
             "kube-controller-manager",
             controllers=_CONTROLLERS,
             root_ca_file=certificate,
+            pvclaimbinder_sync_period="1s",
             flex_volume_plugin_dir=directory / "flex",
             **client,
         )

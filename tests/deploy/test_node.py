@@ -63,6 +63,8 @@ def test_a_node_boots_and_serves_pods_from_a_bucket(cluster, kubelet, bucket, tm
         return cluster.call("GET", path)["spec"].get("nodeName")
 
     with cluster.release(**values):
+        claim = "/api/v1/namespaces/team-a/persistentvolumeclaims/modelcache"
+        wait_until(lambda: cluster.call("GET", claim)["status"]["phase"] == "Bound", "the claim")
         jobs = [
             cluster.call("POST", f"/api/v1/namespaces/{namespace}/pods", documented_pod(name))
             for namespace, name in (("jobs", "by-host-path"), ("team-a", "by-claim"))
