@@ -1,9 +1,9 @@
 import pytest
 from store.fake_hub import FakeHub
 from store.helpers import Origin, serving
-from store.r2_proxy import R2Proxy
 
 from modelcache.sources import open_store
+from support.proxy import R2Proxy
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from store.helpers import Origin, hub_hashes, key_of, model, sync
 
 from modelcache.errors import Conflict, Corrupt, Denied, Invalid, NotFound, Unavailable
-from modelcache.publish.hub import build_from_hub, resolve
+from modelcache.publish.hub import resolve
 from modelcache.publish.selection import Selection
 from modelcache.publish.writer import Writer
 from support import MIB, cli_error, cli_json, noise, require
@@ -141,10 +141,10 @@ def test_building_takes_exact_patterns_and_checks_the_token_each_time(local, hub
     hub.gate_token = "dummy"
     revision = resolve("o/n", "model", "main", "dummy")
     assert (revision.commit, {file.path for file in revision.files}) == (commit, set(FILES))
-    manifest = build_from_hub(Writer(local.store), "o/n", None, None, "dummy", "*.safetensors")
+    manifest = revision.build(Writer(local.store), revision.allowed("*.safetensors"))
     assert set(local.tree(manifest.id)) == {"model.safetensors"}
     with pytest.raises(Denied, match="gated"):
-        build_from_hub(Writer(local.store), "o/n", None, None, False, "*.safetensors")
+        resolve("o/n", None, None, False)
 
 
 def test_a_real_model_from_the_hub_and_from_a_synced_bucket_is_the_same(s3, remote, tmp_path):

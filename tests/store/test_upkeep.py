@@ -13,12 +13,10 @@ from store.helpers import key_of, model, write_cache
 from modelcache.errors import Conflict, Invalid, NotFound, Unavailable
 from modelcache.publish import leases
 from modelcache.publish.cache_tree import CacheTree
-from modelcache.publish.collection import collect, keep_only
-from modelcache.publish.directory import build_from_directory
+from modelcache.publish.collection import collect
 from modelcache.publish.importing import import_cache
 from modelcache.publish.job import Job
 from modelcache.publish.verification import verify
-from modelcache.publish.writer import Writer
 from modelcache.snapshot import layout
 from modelcache.snapshot.manifest import Manifest
 from support import MIB, cli, cli_error, cli_json, flip_byte, noise, wait_until, write_tree
@@ -212,12 +210,6 @@ def test_a_ref_deleted_by_hand_does_not_free_a_young_snapshot(local, roots):
         shutil.rmtree(local.store.root / names)
     collect(local.store)
     assert local.tree(snapshot) == model(1)
-
-
-def test_keep_only(local, roots):
-    kept, dropped = (build_from_directory(Writer(local.store), roots[seed]).id for seed in (1, 2))
-    assert keep_only(local.store, [kept]).snapshots == [dropped]
-    assert local.tree(kept) == model(1) and len(local.objects()) == 5
 
 
 def test_gc_stays_out_of_a_publish_that_reuses_its_garbage(origin, roots):

@@ -6,7 +6,7 @@ killed run leaves no name that points at a hole.
 """
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from posixpath import basename
@@ -70,20 +70,6 @@ def collect(
             sweep.delete(stale_commits, *sweep.garbage, stale_records)
             if is_origin:
                 store.abort_uploads((layout.BLOBS, layout.SNAPSHOTS, layout.TEMPORARY))
-    return sweep.result
-
-
-def keep_only(store: Store, snapshots: Iterable[str], *, dry_run: bool = False) -> Collected:
-    """Delete every manifest, blob and temporary file that these snapshots do not need.
-
-    For a store with one owner and no refs. The caller must keep writers out meanwhile.
-    """
-    sweep = _Sweep(store, Job(), Collected(dry_run))
-    sweep.manifests = inventory.manifests(store)
-    sweep.keep(set(snapshots), required=True)
-    sweep.find_garbage(take_unlisted=True, abandoned=float("inf"))
-    if not dry_run:
-        sweep.delete(*sweep.garbage)
     return sweep.result
 
 

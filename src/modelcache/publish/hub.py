@@ -86,19 +86,6 @@ class Revision:
         return writer.snapshot(contents, hub=hub, earlier=earlier)
 
 
-def build_from_hub(
-    writer: Writer,
-    repo_id: str,
-    repo_type: str | None = None,
-    revision: str | None = None,
-    token: Token = None,
-    allow_patterns: str | Sequence[str] | None = None,
-) -> Manifest:
-    """Store just the files that `snapshot_download` would fetch, and their manifest."""
-    resolved = resolve(repo_id, repo_type, revision, token)
-    return resolved.build(writer, resolved.allowed(allow_patterns))
-
-
 def resolve(
     repo_id: str, repo_type: str | None = None, revision: str | None = None, token: Token = None
 ) -> Revision:
