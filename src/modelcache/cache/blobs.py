@@ -58,6 +58,13 @@ class Blobs:
             self.load_table(blob)
             blob.located = True
 
+    def start_again(self, blob: Blob, lost: DirectFile) -> None:
+        """Let go of a file that is no longer in the CAS, whether or not it lives on elsewhere."""
+        with blob.disk_lock:
+            if blob.file is lost:
+                self._use(blob, None)
+        self.locate(blob)
+
     def _is_current(self, spec: BlobSpec, file: DirectFile) -> bool:
         with suppress(OSError):
             named = os.stat(self._cas.path(spec.blob))
@@ -144,10 +151,10 @@ class Blobs:
 
     def write(self, blob: Blob, index: int, chunk: Chunk) -> DirectFile | None:
         """Put a verified chunk on disk. Returns the file that has it, if one does."""
-        if blob.damaged:
-            self._drop_damaged(blob)
-            if not self.make_room(blob, for_all=True):
-                return None
+        self._drop_damaged(blob)
+        # The file may have been dropped or wiped since this chunk was asked for.
+        if blob.file is None and not self.make_room(blob, for_all=False):
+            return None
         with self._lock:
             file, present = blob.file, blob.whole or blob.chunks[index] == STORED
         if file and not present:
@@ -167,10 +174,11 @@ class Blobs:
         return None
 
     def _drop_damaged(self, blob: Blob) -> None:
-        with blob.disk_lock:
-            if blob.damaged:
-                self._cas.remove(blob.spec.blob)
-                self._use(blob, None)
+        if blob.damaged:
+            with blob.disk_lock:
+                if blob.damaged:
+                    self._cas.remove(blob.spec.blob)
+                    self._use(blob, None)
 
     def read(self, blob: Blob, index: int) -> Chunk | None:
         """A chunk from disk, verified. A bad one is counted, and is missing from then on."""

@@ -185,7 +185,7 @@ class Cas:
 
     def looks_wiped(self) -> bool:
         """A cheap sign that files were removed behind the ledger's back."""
-        return any(self._is_lost(item) for item in self.ledger.oldest_and_newest())
+        return self.ledger.lost or any(map(self._is_lost, self.ledger.oldest_and_newest()))
 
     def _is_lost(self, item: Item) -> bool:
         return not os.path.exists(self.path(item.name)) and item.blob not in self.busy()
@@ -193,6 +193,7 @@ class Cas:
     def reconcile(self) -> None:
         """Bring the ledger in line with the disk, and the disk within the limit."""
         self._prepare()
+        self.ledger.lost = False
         for item in self.ledger.items():
             if self._is_lost(item):
                 self.ledger.forget(item.name)

@@ -17,10 +17,12 @@ from modelcache.cache.questions import MISS_SECONDS, Question, Questions
 from modelcache.cache.state import State
 from modelcache.errors import Corrupt, Invalid, ModelcacheError, NotFound, Unavailable
 from modelcache.snapshot import layout
+from modelcache.snapshot.manifest import MAX_MANIFEST_BYTES, Manifest
 from modelcache.snapshot.refs import Ref
 from modelcache.sources import Store
 from modelcache.sources.registry import Registry
 from modelcache.sources.source import Source
+from modelcache.sources.store import TooLarge
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,8 @@ T = TypeVar("T")
 # How long the origin may be silent before a copy is used. The first answer also loads boto3.
 _PATIENCE_SECONDS, _FIRST_PATIENCE_SECONDS = 2, 5
 _STALE_NOTICE_SECONDS = 60
+# Larger manifests are held in memory one at a time.
+_SMALL_MANIFEST_BYTES = 2 << 20
 _LAST_CHARACTER = "\U0010ffff"
 
 
@@ -44,7 +48,7 @@ class Catalog:
         self._origin = Questions("ask-origin", 8, memory // 2)
         self._volumes = Questions("ask-volumes", 2, memory // 4)
         self._manifests = Questions("load-manifest", 3, memory // 4)
-        self._indexing = threading.Lock()
+        self._large_manifest = threading.Lock()
         self._patience = _FIRST_PATIENCE_SECONDS
         self._stale_until = 0.0
 
@@ -126,18 +130,20 @@ class Catalog:
     ) -> T:
         def ask_origin(question: Question) -> T:
             source = self._registry.ref_origin()
-            with source.reading() as operation:
-                operation.watched = False  # a long listing is not a hang
-                if not (found := find(source.store, question)):
+
+            def find_for_certain(store: Store) -> T:
+                if not (found := find(store, question)):
                     source.confirm_absence()
-            note(found)
+                return found
+
+            note(found := source.ask(find_for_certain))
             self._patience, self._stale_until = _PATIENCE_SECONDS, 0
             return found
 
         def ask_volumes(question: Question) -> T | None:
             for volume in self._registry.active("volume"):
-                with suppress(ModelcacheError), volume.reading():
-                    if found := find(volume.store, question):
+                with suppress(ModelcacheError):
+                    if found := volume.ask(lambda store: find(store, question)):
                         return found
             return None
 
@@ -160,7 +166,7 @@ class Catalog:
             return True
         # A fault may be old news, so the origin still gets a moment to answer.
         with suppress(Unavailable):
-            return bool(self._registry.ref_origin().problem) and self._origin.silence() > 0.2
+            return bool(self._registry.ref_origin().known_problem) and self._origin.silence() > 0.2
         return True
 
     def copy_of(self, key: str) -> str | None:
@@ -212,19 +218,25 @@ class Catalog:
             failure = Unavailable("no origin is in use")
         for source in sources:
             try:
-                with source.reading():
-                    manifest = source.store.read_manifest(id)
+                try:
+                    self._index_from(source, id, _SMALL_MANIFEST_BYTES, public)
+                except TooLarge:
+                    with self._large_manifest:
+                        self._index_from(source, id, MAX_MANIFEST_BYTES, public)
+                return True
             except NotFound:
-                continue
+                pass
             except (Unavailable, Corrupt, Invalid) as error:
-                log.warning("%s", failure := error)
-                continue
-            with self._indexing:
-                self._index.add(manifest, public)
-            return True
+                # A copy without the traceback, which would keep the manifest in memory.
+                failure = type(error)(*error.args)
+                log.warning("%s", failure)
         if failure:
             raise failure
         return False
+
+    def _index_from(self, source: Source, id: str, limit: int, public: bool) -> None:
+        data = source.ask(lambda store: store.read_manifest_bytes(id, limit))
+        self._index.add(Manifest(data), public)
 
     def expose(self, name: str, id: str) -> Snapshot:
         """Serve a snapshot of the private store under an unlisted name. This blocks."""

@@ -5,6 +5,7 @@ earns that by matching its digest in this boot, and keeps it for as long as its 
 ctime stay the same. From there it is as safe as any local file, and a slow scrub looks for rot.
 """
 
+import errno
 import logging
 import os
 import threading
@@ -17,7 +18,7 @@ from modelcache.cache.blobs import Blobs
 from modelcache.cache.cas import Cas
 from modelcache.cache.ledger import Item
 from modelcache.cache.statistics import Statistics
-from modelcache.errors import Corrupt, ModelcacheError, NoRoom
+from modelcache.errors import Corrupt, ModelcacheError, NoRoom, Unavailable
 from modelcache.snapshot.digests import BlobSpec
 from modelcache.sources.direct_io import DirectFile
 from modelcache.threads import Pool
@@ -41,14 +42,15 @@ class Checker:
         self.last_read_at = 0.0
         self.on_trusted: Callable[[BlobSpec], None] = lambda _: None
 
-    def _stamp(self, file: DirectFile) -> str:
-        status = os.fstat(file.fd)
+    def _stamp(self, status: os.stat_result) -> str:
         return f"{self._boot}:{status.st_ino}:{status.st_size}:{status.st_ctime_ns}"
 
     def trusted(self, spec: BlobSpec) -> tuple[DirectFile, str] | None:
         """The blob's file and its stamp, if it is unchanged since it was checked."""
         file = self._cas.open_whole(spec.blob, spec.size)
-        if file and (stamp := self._stamp(file)) == self._cas.ledger.stamp_of(spec.blob):
+        if file and (stamp := self._stamp(os.fstat(file.fd))) == self._cas.ledger.stamp_of(
+            spec.blob
+        ):
             return file, stamp
         return None
 
@@ -71,6 +73,9 @@ class Checker:
                 self._finish(blob, pause)
             except ModelcacheError as failure:
                 error = failure
+            except Exception as bug:  # with no error, it would be tried again at once, for ever
+                error = Unavailable(repr(bug))
+                raise
             finally:
                 then(blob, error)
 
@@ -80,25 +85,34 @@ class Checker:
         spec, file = blob.spec, blob.file
         if file is None or blob.whole:
             return
+        try:
+            self._check_and_install(blob, file, pause)
+        except FileNotFoundError:  # evicted, wiped or moved away meanwhile
+            self._blobs.start_again(blob, file)
+        except OSError as error:
+            self._cas.note_fault(error)
+            raise NoRoom(f"cannot store blob {spec.blob}: {error.strerror}") from None
+
+    def _check_and_install(
+        self, blob: Blob, file: DirectFile, pause: Callable[[int], None]
+    ) -> None:
+        spec = blob.spec
+        if os.fstat(file.fd).st_size > spec.size:  # no chunk covers the excess
+            os.ftruncate(file.fd, spec.size)
         modified = os.fstat(file.fd).st_mtime_ns
-        if self._blobs.digest_of(file, pause) != spec.blob:
+        if (digest := self._blobs.digest_of(file, pause)) != spec.blob:
             # Reading each chunk marks the bad ones, which are then fetched again.
             sound = sum(self._blobs.read(blob, index) is not None for index in range(spec.chunks))
+            if sound == spec.chunks and digest is None:
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
             if sound == spec.chunks and os.fstat(file.fd).st_mtime_ns == modified:
                 blob.refusal = Corrupt(f"chunk table {spec.table} is not that of blob {spec.blob}")
                 self._cas.remove(spec.key)
                 raise blob.refusal
             return
-        try:
-            self._cas.install(spec, file)
-        except FileNotFoundError:
-            pass  # evicted or wiped meanwhile
-        except OSError as error:
-            self._cas.note_fault(error)
-            raise NoRoom(f"cannot store blob {spec.blob}: {error.strerror}") from None
-        else:
-            if os.fstat(file.fd).st_mtime_ns == modified:
-                self._trust(spec, self._stamp(file))
+        self._cas.install(spec, file)
+        if (status := os.fstat(file.fd)).st_mtime_ns == modified:
+            self._trust(spec, self._stamp(status))
         self._blobs.locate(blob)
 
     def _trust(self, spec: BlobSpec, stamp: str) -> None:
@@ -125,7 +139,7 @@ class Checker:
         if file is None:
             self._cas.ledger.stamp(spec.blob, None)
             return
-        stamp = self._stamp(file)
+        stamp = self._stamp(os.fstat(file.fd))
         if self._blobs.digest_of(file, pause) == spec.blob:
             self._trust(spec, stamp)
         elif os.fstat(file.fd).st_nlink:

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterable
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from modelcache.cache.blob import STORED, TABLE, Answer, Blob, Read
@@ -52,7 +53,13 @@ class Content:
         self.statistics = statistics = Statistics()
         self.chunks = chunks = Chunks(budget.recent_chunks)
         self.scheduler = scheduler = Scheduler(
-            budget, chunks, statistics, read_timeout, lambda run: fetcher.fetch(run), self._failed
+            budget,
+            chunks,
+            statistics,
+            read_timeout,
+            lambda run: fetcher.fetch(run),
+            self._failed,
+            self._ready,
         )
         self.blobs = blobs = Blobs(
             cas, chunks, statistics, scheduler.lock, budget.metadata_bytes // 4
@@ -60,7 +67,9 @@ class Content:
         self.checker = Checker(cas, blobs, statistics)
         self.write_through = WriteThrough(cas, chunks, registry, catalog, statistics)
         self.readers = Pool("read", budget.disk_readers)
-        self._speculation = Speculation(index, cas.limit, self.fill, self._fetch_table)
+        self._speculation = Speculation(
+            index, cas.limit, partial(self.fill, verify=False), self._fetch_table
+        )
         self._loading = [threading.Lock() for _ in range(61)]
         fetcher = Fetcher(
             cas, blobs, chunks, registry, scheduler, statistics, events, self._resume, self._advance
@@ -171,10 +180,18 @@ class Content:
             else:
                 self.readers.submit(self._serve, read)
 
+    def _ready(self, blob: Blob, reads: list[Read]) -> None:
+        for read in reads:
+            self.readers.submit(self._serve, read)
+        self.readers.submit(self._advance, blob)
+
     def _advance(self, blob: Blob) -> None:
         """Take a blob's next step towards its final name, if it is ready for one."""
+        if blob.refusal:
+            self.scheduler.settle(blob, blob.refusal)
+            return
         with self.scheduler.lock:
-            if blob.finishing or blob.refusal or blob.needs_table or not blob.all_stored:
+            if blob.finishing or blob.needs_table or not blob.all_stored:
                 return
             if not blob.whole:
                 blob.finishing = True
@@ -206,7 +223,7 @@ class Content:
         self.blobs.let_go(set(digests))
         self._events.evicted(digests)
 
-    def fill(self, specs: Iterable[BlobSpec], snapshot: str) -> None:
+    def fill(self, specs: Iterable[BlobSpec], snapshot: str, verify: bool = True) -> None:
         """Block until these blobs are whole in the CAS. Raises the first failure."""
         outcomes: SimpleQueue[ModelcacheError | None] = SimpleQueue()
         fetching: list[Blob] = []
@@ -231,6 +248,8 @@ class Content:
                 if blob.refusal:
                     raise blob.refusal.with_traceback(None)
                 blob.snapshot = snapshot
+                if verify and blob.complete and not spec.table:
+                    self.blobs.read(blob, 0)  # a small blob has no stamp to vouch for it
                 if self.scheduler.want(blob, watcher=outcomes.put):
                     fetching.append(blob)
                     unfinished += 1

@@ -1,9 +1,12 @@
 """Carries out a run: from each source in turn, receive a chunk, verify it, store it, serve it."""
 
 import os
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from blake3 import blake3
 
@@ -108,7 +111,10 @@ class _Transfer:
         self._run = run
         self._chunk = fetcher.chunks.borrow()
         self.buffer = self._chunk.buffer
-        self.abandoned = False
+
+    @property
+    def abandoned(self) -> bool:
+        return self._run.superseded and not self._run.may_still_win
 
     def receive_from(self, source: Source, operation: Operation) -> None:
         self._source, self._operation = source, operation
@@ -136,8 +142,6 @@ class _ChunkTransfer(_Transfer):
     def filled(self, length: int) -> None:
         fetcher, run, chunk = self._fetcher, self._run, self._chunk
         blob, index = run.blob, run.next
-        if run.orphaned:
-            raise _Superseded
         self._arrivals.append(time.monotonic())
         self._count(length)
         expected = self._digests[(index - run.start) * DIGEST_SIZE :][:DIGEST_SIZE]
@@ -180,17 +184,26 @@ class _ChunkTransfer(_Transfer):
 
 
 class _TableTransfer(_Transfer):
-    """A table is checked as a whole, so it waits in memory until it has all arrived."""
+    """A table is checked as a whole, so it waits in a nameless file until it has all arrived."""
+
+    def _new_spool(self, size: int) -> BinaryIO:
+        cas = self._fetcher.cas
+        with suppress(OSError):
+            if size > CHUNK_SIZE and cas.free_disk() > size:
+                return tempfile.TemporaryFile(dir=cas.root, buffering=0)
+        return open(os.memfd_create("chunk-table"), "wb", buffering=0)
 
     def receive_from(self, source: Source, operation: Operation) -> None:
         super().receive_from(source, operation)
         fetcher, blob = self._fetcher, self._run.blob
         digest, size = str(blob.spec.table), blob.spec.table_size
         self._hasher = blake3()
-        with open(os.memfd_create("chunk-table"), "wb", buffering=0) as self._spool:
+        with self._new_spool(size) as self._spool:
             source.store.stream(blob_key(digest), 0, size, self)
             table = DirectFile(f"/proc/self/fd/{self._spool.fileno()}")
         if self._hasher.hexdigest() != digest:
+            if self._run.superseded:  # it may have been cut short
+                raise _Superseded
             raise Corrupt(f"chunk table {digest} in {source.store.location} is damaged")
         self._run.source, operation.watched = None, False
         table.use_page_cache()
@@ -201,8 +214,7 @@ class _TableTransfer(_Transfer):
             fetcher.blobs.load_table(blob, replace=True)
 
     def filled(self, length: int) -> None:
-        if self._run.orphaned:
-            raise _Superseded
+        self._run.progress_at = time.monotonic()
         self._operation.progressed()
         self._hasher.update(self.buffer[:length])
         self._spool.write(self.buffer[:length])

@@ -25,6 +25,9 @@ class Ledger:
     def __init__(self, state: State, eviction: str) -> None:
         self._state = state
         self._order = EVICTION_ORDERS[eviction]
+        self.lost = False
+        """Whether the record has been lost since it was last compared with the disk."""
+        state.on_lost.append(lambda: setattr(self, "lost", True))
 
     def used_bytes(self) -> int:
         return int(self._state.value("SELECT value FROM facts WHERE name = 'used_bytes'"))

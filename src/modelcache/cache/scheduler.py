@@ -20,7 +20,7 @@ from modelcache.cache.chunks import Chunk, Chunks
 from modelcache.cache.pace import Pace
 from modelcache.cache.statistics import Statistics
 from modelcache.errors import Corrupt, ModelcacheError, NoRoom, Throttled, Unavailable
-from modelcache.sources.retry import backoff
+from modelcache.sources.retry import MISMATCH_ATTEMPTS, backoff
 from modelcache.sources.source import HUNG_SECONDS, Source
 from modelcache.threads import spawn
 from modelcache.tiers import Budget
@@ -28,10 +28,11 @@ from modelcache.tiers import Budget
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
-_MISMATCH_ATTEMPTS = 3
 _NO_ROOM_SECONDS = 2
 _PAGE_SIZE = 4096
 _FAIL_FAST_SECONDS = 2
+# In multiples of the time after which a request that a reader waits for is issued again.
+_RIVAL_LATENESS, _UNWAITED_LATENESS = 3, 8
 
 
 class Run:
@@ -46,8 +47,16 @@ class Run:
         self.progress_at = time.monotonic()
         self.superseded = False
         """Its claims went to other runs. It may still deliver the chunk that it is on."""
+        self.dropped = False
+        """Superseded, and an older run is on the same chunk."""
         self.orphaned = False
         """Its thread is stuck in a filesystem, and has been replaced."""
+
+    @property
+    def may_still_win(self) -> bool:
+        blob, index = self.blob, self.next
+        lacking = blob.needs_table if index == TABLE else blob.chunks[index] != STORED
+        return lacking and not self.dropped and (blob.wanted or bool(blob.waiters))
 
 
 class Scheduler:
@@ -59,7 +68,9 @@ class Scheduler:
         read_timeout: float,
         fetch: Callable[[Run], ModelcacheError | None],
         on_failure: Callable[[Blob, ModelcacheError], None],
+        on_ready: Callable[[Blob, list[Read]], None],
     ) -> None:
+        """`on_ready` gets what became ready with no run to say so. It must not block."""
         self._connections = budget.connections
         self._spare = max(budget.connections // 5, 2)
         self._chunks = chunks
@@ -67,6 +78,7 @@ class Scheduler:
         self._read_timeout = read_timeout
         self._fetch = fetch
         self._on_failure = on_failure
+        self._on_ready = on_ready
         self.pace = Pace(budget.connections - self._spare)
         self.lock = threading.RLock()
         self._work = threading.Condition(self.lock)
@@ -220,9 +232,9 @@ class Scheduler:
                 if not self._closed:
                     log.exception("fetching blob %s failed", run.blob.spec.blob)
                 error = Unavailable(repr(bug))
+            self._end(run, error)
             if run.orphaned:
                 return
-            self._end(run, error)
             del run, error
 
     def _take(self) -> Run | None:
@@ -231,7 +243,8 @@ class Scheduler:
                 if run := self._next_demand() or self._next_speculation():
                     blob = run.blob
                     for index in range(run.start, run.end):
-                        blob.chunks[index] = CLAIMED
+                        if blob.chunks[index] == MISSING:
+                            blob.chunks[index] = CLAIMED
                         blob.demand.pop(index, None)
                     blob.running += 1
                     self._speculating += run.speculative
@@ -311,6 +324,8 @@ class Scheduler:
     def _end(self, run: Run, error: ModelcacheError | None) -> None:
         blob, failed = run.blob, []
         with self.lock:
+            if run not in self._runs:  # the watchdog has ended it
+                return
             self._runs.remove(run)
             self._speculating -= run.speculative
             blob.running -= 1
@@ -331,8 +346,9 @@ class Scheduler:
         blob.error = error
         if isinstance(error, Corrupt):
             blob.mismatches[run.next] = blob.mismatches.get(run.next, 0) + 1
-            if blob.mismatches[run.next] >= _MISMATCH_ATTEMPTS:
+            if blob.mismatches[run.next] >= MISMATCH_ATTEMPTS:
                 del blob.mismatches[run.next]
+                blob.failures = 0  # the source answers, so its other chunks need not wait
                 return True
         elif not isinstance(error, Unavailable):
             return True
@@ -356,7 +372,10 @@ class Scheduler:
         return list(reads)
 
     def fail(self, blob: Blob, reads: list[Read], error: ModelcacheError) -> None:
-        self._on_failure(blob, error)
+        try:
+            self._on_failure(blob, error)
+        except Exception:  # a reader's answer must not depend on it
+            log.exception("reporting the failure of blob %s failed", blob.spec.blob)
         self.settle(blob, error)
         for read in reads:
             self._statistics.read_errors += 1
@@ -372,6 +391,9 @@ class Scheduler:
             with self.lock:
                 for run in list(self._runs):
                     self._rescue(run)
+                for blob in list(self._active):
+                    self._notice_outside_help(blob)
+                    self._retire(blob)
                 expired = [(blob, self._expire(blob)) for blob in list(self._active)]
                 if self._active:
                     self._wake()  # a pause between retries may be over
@@ -382,24 +404,45 @@ class Scheduler:
                     self.fail(blob, reads, self._timeout(blob))
             del expired
 
+    def _notice_outside_help(self, blob: Blob) -> None:
+        """Chunks and tables also come from other processes, and from blobs that share a file."""
+        ready = []
+        for index in list(blob.waiters):
+            if not blob.needs_table if index == TABLE else blob.chunks[index] == STORED:
+                blob.demand.pop(index, None)
+                ready += self.offer(blob, index, None)
+        unattended = blob.wanted and not (blob.running or blob.finishing or blob.needs_table)
+        if ready or (unattended and blob.all_stored):
+            self._on_ready(blob, ready)
+
     def _rescue(self, run: Run) -> None:
         """Issue again a request that has stopped, without waiting for it to fail."""
-        if run.source is None:
+        if (source := run.source) is None:  # read once: the run's thread sets it with no lock
             return
         silence = time.monotonic() - run.progress_at
-        if run.source.can_hang:
+        if source.can_hang:
             if silence > HUNG_SECONDS:
                 run.orphaned = True
                 self._threads -= 1
                 self._release(run)
                 self._end(run, None)
         elif silence > self.pace.straggler_seconds and not run.superseded:
-            waited_for = any(
-                run.next == TABLE or run.next <= index < run.end for index in run.blob.waiters
-            )
-            if waited_for and sum(other.superseded for other in self._runs) < self._spare // 2:
-                self._statistics.retries += 1
-                self._release(run)
+            self._race(run, lateness=silence / self.pace.straggler_seconds)
+
+    def _race(self, run: Run, lateness: float) -> None:
+        """The oldest request for a chunk is never cut off, so a link that is just slow works."""
+        blob = run.blob
+        waited_for = any(run.next == TABLE or run.next <= i < run.end for i in blob.waiters)
+        racing = [other for other in self._runs if other.superseded]
+        is_rival = any(other.blob is blob and other.next == run.next for other in racing)
+        if waited_for:
+            is_late = not is_rival or lateness > _RIVAL_LATENESS
+        else:
+            is_late = blob.wanted and lateness > _UNWAITED_LATENESS
+        if is_late and len(racing) < (self._spare if is_rival else self._spare // 2):
+            self._statistics.retries += 1
+            run.dropped = is_rival
+            self._release(run)
 
     def _expire(self, blob: Blob) -> list[Read] | None:
         """The reads that have waited too long, if the blob has."""

@@ -5,10 +5,12 @@ directory, or memory) and moves back when it can.
 """
 
 import logging
+import shutil
 import sqlite3
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -89,6 +91,8 @@ class State:
         self._home = directory / "state.db"
         self._refuge = refuge
         self._lock = threading.RLock()
+        self.on_lost: list[Callable[[], None]] = []
+        """Called once a damaged database has been replaced by an empty one."""
         self.displaced = bool(refuge and refuge.exists())
         if refuge and self.displaced:
             self._db = _open(refuge)
@@ -98,11 +102,17 @@ class State:
             self._db = self._open_home()
         except (OSError, sqlite3.OperationalError) as error:
             self._db = _open(":memory:")
-            with suppress(sqlite3.Error):
-                uri = f"{self._home.as_uri()}?immutable=1"
-                with closing(sqlite3.connect(uri, uri=True)) as unwritable:
-                    unwritable.backup(self._db)
+            with suppress(OSError, sqlite3.Error):
+                self._take_a_copy()
             self._flee(error)
+
+    def _take_a_copy(self) -> None:
+        """The latest changes are in the write-ahead log, which cannot be read without writing."""
+        with tempfile.TemporaryDirectory(dir=self._refuge and self._refuge.parent) as directory:
+            for file in self._home.parent.glob(f"{self._home.name}*"):
+                shutil.copy(file, directory)
+            self._db = _open(Path(directory, self._home.name))
+            self._move_to(":memory:")
 
     def _open_home(self) -> sqlite3.Connection:
         try:
@@ -110,9 +120,25 @@ class State:
         except sqlite3.DatabaseError as error:
             if not error.sqlite_errorname.startswith(_DAMAGE):
                 raise
+        return self._start_afresh()
+
+    def _start_afresh(self) -> sqlite3.Connection:
         log.error("%s is damaged; starting a new one, so pins must be made again", self._home)
-        self._home.replace(self._home.with_suffix(".damaged"))
+        with suppress(FileNotFoundError):
+            self._home.replace(self._home.with_suffix(".damaged"))
+        for suffix in ("-wal", "-shm"):
+            Path(f"{self._home}{suffix}").unlink(missing_ok=True)
         return _open(self._home)
+
+    def _replace_damaged(self) -> None:
+        self._db.close()
+        try:
+            self._db = self._start_afresh()
+        except (OSError, sqlite3.OperationalError) as error:
+            self._db = _open(":memory:")
+            self._flee(error)
+        for restore in self.on_lost:
+            restore()
 
     def _move_to(self, place: Path | str) -> None:
         moved = _open(place)
@@ -144,10 +170,14 @@ class State:
             nested = self._db.in_transaction
             try:
                 return work()
-            except sqlite3.OperationalError as error:
-                if nested or self.displaced or not error.sqlite_errorname.startswith(_DISK_FAULTS):
+            except sqlite3.DatabaseError as error:
+                name = getattr(error, "sqlite_errorname", "")
+                if nested or self.displaced or not name.startswith(_DISK_FAULTS + _DAMAGE):
                     raise
-                self._flee(error)
+                if name.startswith(_DAMAGE):
+                    self._replace_damaged()
+                else:
+                    self._flee(error)
                 return work()
 
     def rows(self, sql: str, *parameters: object) -> list[Any]:

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 from blake3 import blake3
 from cachetools import TTLCache
@@ -27,6 +29,9 @@ log = logging.getLogger(__name__)
 _MIN_FREE_SHARE = 0.1
 _MAX_BACKLOG = 10_000
 _REMEMBER_SECONDS = 60
+# A live writer, on any node, touches its temporary file far more often than this.
+_ABANDONED_SECONDS = 3600
+_STAGED = re.compile(layout.TEMPORARY + "[0-9a-f]{32}")
 
 
 class WriteThrough:
@@ -73,6 +78,8 @@ class WriteThrough:
     def _copy(self, volume: Source, spec: BlobSpec, snapshot: str, repair: bool) -> None:
         try:
             with volume.writing():
+                if self._first_time(volume, "sweep"):
+                    _sweep(volume)
                 if spec.table:
                     self._copy_blob(volume, spec.table, spec.table_size, repair)
                 self._copy_blob(volume, spec.blob, spec.size, repair)
@@ -121,12 +128,22 @@ class WriteThrough:
             return
         if not store.stat(layout.manifest_key(snapshot)):
             origin = self._registry.ref_origin()
-            with origin.reading():
-                manifest = origin.store.read_manifest(snapshot)
-            store.write(layout.manifest_key(snapshot), manifest.data)
+            manifest = origin.ask(lambda source: source.read_manifest_bytes(snapshot))
+            store.write(layout.manifest_key(snapshot), manifest)
         for key in keys:
             store.write(key, encode_pointer(snapshot))
 
     def close(self) -> None:
         for pool in self._pools.values():
             pool.close()
+
+
+def _sweep(volume: Source) -> None:
+    """Remove what killed writers left, or it would fill the volume in the end."""
+    store = volume.store
+    with suppress(ModelcacheError):
+        if (marker := store.read_marker()) and marker.role == "volume":
+            for entry in store.walk(layout.TEMPORARY):
+                is_ours = _STAGED.fullmatch(entry.key)
+                if is_ours and time.time() - entry.modified > _ABANDONED_SECONDS:
+                    store.delete(entry.key)

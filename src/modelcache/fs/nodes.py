@@ -93,6 +93,13 @@ class Nodes:
         """Whether the kernel knows nothing that the table holds."""
         if self.fresh:
             state.atomically(lambda: self._reset(session))
+        state.on_lost.append(lambda: self._start_again(session))
+
+    def _start_again(self, session: str) -> None:
+        """Old ids are stale from here on, so the kernel looks their names up again."""
+        self._state.atomically(lambda: self._reset(session))
+        with self._lock:
+            self._recent.clear()
 
     def _reset(self, session: str) -> None:
         for table in ("nodes", "links", "texts", "handles"):

@@ -3,7 +3,9 @@
 import errno
 import logging
 import os
+import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -34,9 +36,11 @@ class Operations(pyfuse3.Operations):
         self._cache = cache
         self._before_reply = before_reply
         self._threads = trio.CapacityLimiter(4)
+        self._answers: dict[Future[Any], trio.Event] = {}
 
     async def _ask(self, question: Callable[..., T], *arguments: Any) -> T:
         """Run off the event loop, and wait for sources on it. Any fault is EIO, never ENOENT."""
+        began = time.monotonic()
         try:
             with trio.fail_after(self._cache.settings.read_timeout):
                 while True:
@@ -45,7 +49,10 @@ class Operations(pyfuse3.Operations):
                             question, *arguments, limiter=self._threads
                         )
                     except Pending as pending:
-                        await _wait_for(pending)
+                        answered = self._event_for(pending.future)
+                    # Ever more seldom, or a crowd of stalled lookups would keep the threads busy.
+                    with trio.move_on_after(max(RECHECK_SECONDS, (time.monotonic() - began) / 3)):
+                        await answered.wait()
         except Refused as refusal:
             raise pyfuse3.FUSEError(refusal.code) from None
         except (ModelcacheError, trio.TooSlowError) as error:
@@ -58,10 +65,23 @@ class Operations(pyfuse3.Operations):
         finally:
             self._before_reply()
 
+    def _event_for(self, future: Future[Any]) -> trio.Event:
+        """One for all who wait, since a future keeps every callback until it is done."""
+        if future not in self._answers:
+            self._answers[future], token = trio.Event(), trio.lowlevel.current_trio_token()
+
+            def wake(_: object) -> None:
+                with suppress(trio.RunFinishedError):
+                    token.run_sync_soon(lambda: self._answers.pop(future).set())
+
+            future.add_done_callback(wake)
+        return self._answers[future]
+
     async def lookup(self, parent_inode: int, name: bytes, ctx: Any) -> pyfuse3.EntryAttributes:
         try:
             text = name.decode()
         except UnicodeDecodeError:  # no manifest holds such a name
+            self._before_reply()
             return _convert(Attributes(0, FOREVER))
         return _convert(await self._ask(self._tree.lookup, parent_inode, text))
 
@@ -84,18 +104,6 @@ class Operations(pyfuse3.Operations):
         free = max(cas.limit - await self._ask(cas.ledger.used_bytes), 0)
         answer.f_bfree = answer.f_bavail = free // _BLOCK
         return answer
-
-
-async def _wait_for(pending: Pending) -> None:
-    answered, token = trio.Event(), trio.lowlevel.current_trio_token()
-
-    def wake(_: object) -> None:
-        with suppress(trio.RunFinishedError):
-            token.run_sync_soon(answered.set)
-
-    pending.future.add_done_callback(wake)
-    with trio.move_on_after(RECHECK_SECONDS):
-        await answered.wait()
 
 
 def _convert(attributes: Attributes) -> pyfuse3.EntryAttributes:

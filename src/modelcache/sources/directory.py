@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from modelcache.errors import Conflict, Corrupt, Invalid, NotFound, Unavailable
+from modelcache.errors import Conflict, Corrupt, NotFound, Unavailable
 from modelcache.snapshot import layout
 from modelcache.snapshot.digests import CHUNK_SIZE
 from modelcache.sources.direct_io import DirectFile, sync_directory
-from modelcache.sources.store import Entry, Receiver, Store
+from modelcache.sources.store import Entry, Receiver, Store, TooLarge
 
 # Dirty pages are charged to the writer's cgroup, so an upload keeps at most this many.
 _DIRTY_LIMIT = 8 * CHUNK_SIZE
@@ -46,13 +46,13 @@ class DirectoryStore(Store):
                     raise Corrupt(f"{path} is too short")
                 receiver.filled(wanted)
                 if receiver.abandoned:
-                    raise Unavailable(f"{path} was too slow")
+                    return
 
     def read(self, key: str, limit: int) -> bytes:
         with self._existing(key) as path, path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size > limit:
-                raise Invalid(f"{path} is over the limit of {limit} bytes")
+                raise TooLarge(f"{path} is over the limit of {limit} bytes")
             return file.read(size)
 
     def stat(self, key: str) -> Entry | None:

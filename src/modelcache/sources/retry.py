@@ -12,6 +12,7 @@ T = TypeVar("T")
 CONNECT_SECONDS = 5
 STALL_SECONDS = 15
 ATTEMPTS = 10
+MISMATCH_ATTEMPTS = 3
 # Enough to pick up rotated keys; more only delays the message about wrong ones.
 _DENIED_ATTEMPTS = 3
 

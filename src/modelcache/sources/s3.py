@@ -11,7 +11,7 @@ from modelcache.errors import Conflict, Corrupt, Denied, Invalid, NotFound, Unav
 from modelcache.snapshot.digests import CHUNK_SIZE
 from modelcache.sources.http import HttpClient, Response, Sink
 from modelcache.sources.retry import retrying
-from modelcache.sources.store import Entry, Receiver, Store
+from modelcache.sources.store import Entry, Receiver, Store, TooLarge
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -39,6 +39,7 @@ class S3Store(Store):
     def _session(self, key: str) -> Iterator[tuple["Session", HttpClient]]:
         # boto3 takes half a second to import, which a restarted worker's warm readers are spared.
         from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
+        from botocore.parsers import ResponseParserError
 
         from modelcache.sources.s3_session import Session, classify
 
@@ -57,6 +58,8 @@ class S3Store(Store):
                 raise classify(what, status, error.response["Error"].get("Code", "")) from None
             except ParamValidationError:
                 raise Invalid(f"{self.location} does not name a valid bucket") from None
+            except ResponseParserError:
+                raise Unavailable(f"{what}: the answer is not S3's; check any proxy") from None
             except BotoCoreError as error:
                 raise Unavailable(f"{self.location}: {error}") from None
         except Denied:
@@ -96,7 +99,7 @@ class S3Store(Store):
     def stream(self, key: str, offset: int, length: int, receiver: Receiver) -> None:
         body = _RangeBody(offset, length, receiver)
         response = self._get(key, {"Range": f"bytes={offset}-{offset + length - 1}"}, body.start)
-        if body.remaining:
+        if body.remaining and not receiver.abandoned:
             if response.status == 206:
                 size = response.headers.get("content-range", "").rpartition("/")[2]
             else:
@@ -109,12 +112,20 @@ class S3Store(Store):
         def attempt() -> tuple[bytes, str]:
             body = io.BytesIO()
 
+            def check(size: int) -> None:
+                if size > limit:
+                    raise TooLarge(f"{self.location}/{key} is over the limit of {limit} bytes")
+
             def collect(piece: memoryview) -> None:
-                if body.tell() + len(piece) > limit:
-                    raise Invalid(f"{self.location}/{key} is over the limit of {limit} bytes")
+                check(body.tell() + len(piece))
                 body.write(piece)
 
-            response = self._get(key, {}, lambda _: collect)
+            def start(response: Response) -> Sink:
+                if (announced := response.headers.get("content-length", "")).isdecimal():
+                    check(int(announced))
+                return collect
+
+            response = self._get(key, {}, start)
             return body.getvalue(), response.headers.get("etag", "")
 
         return retrying(attempt)
@@ -133,8 +144,15 @@ class S3Store(Store):
 
     def _pages(self, prefix: str, **options: Any) -> Iterator[Mapping[str, Any]]:
         options |= {"Bucket": self.bucket, "Prefix": self.prefix + prefix}
+
+        def list_page(client: "S3Client") -> Mapping[str, Any]:
+            page = client.list_objects_v2(**options)
+            if "IsTruncated" not in page:  # any other XML, or none, parses as an empty listing
+                raise Unavailable(f"{self.location}/{prefix}: the answer is not a listing")
+            return page
+
         while True:
-            page = self.call(prefix, lambda client: client.list_objects_v2(**options))
+            page = self.call(prefix, list_page)
             yield page
             if not page["IsTruncated"]:
                 return

@@ -13,6 +13,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.httpsession import get_cert_path
+from botocore.loaders import create_loader
 
 from modelcache.errors import (
     Conflict,
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _EXPIRED = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
+# Refused keys make a new session every second, and each would load S3's model for itself.
+_LOADER = create_loader()
+_SEARCH_PATHS = tuple(_LOADER.search_paths)
 
 
 class Session:
@@ -36,6 +40,8 @@ class Session:
 
     def __init__(self, bucket: str, endpoint_url: str | None, region: str | None) -> None:
         core = botocore.session.get_session()
+        _LOADER.search_paths[:] = _SEARCH_PATHS  # every boto3 session adds to them
+        core.register_component("data_loader", _LOADER)
         config = Config(
             signature_version="s3v4",
             connect_timeout=CONNECT_SECONDS,
@@ -72,7 +78,10 @@ class Session:
 
     def sign_get(self, key: str, headers: Mapping[str, str]) -> tuple[str, dict[str, str]]:
         request = AWSRequest("GET", self._base_url + quote(key), dict(headers))
-        keys = self._credentials.get_frozen_credentials()
+        try:
+            keys = self._credentials.get_frozen_credentials()
+        except RuntimeError as error:  # botocore's word for keys that are renewed, yet expired
+            raise Denied(str(error)) from None
         S3SigV4Auth(keys, "s3", self.region).add_auth(request)
         return str(request.url), dict(request.headers)
 

@@ -4,21 +4,26 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from typing import Literal
+from typing import Literal, TypeVar
 
 from modelcache.errors import Invalid, ModelcacheError, NotFound, Unavailable
 from modelcache.host import mount_at
 from modelcache.sources import DirectoryStore, Store
+from modelcache.threads import spawn
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 Kind = Literal["origin", "volume", "private"]
 State = Literal["active", "draining", "disabled"]
 
 # A read of a directory cannot be cancelled, so one that takes this long takes it out of use.
 HUNG_SECONDS = 3
+_SILENT_SECONDS = 5
 
 
 class Operation:
@@ -43,6 +48,7 @@ class Source:
         """Why the source must not be used at all."""
         self.fault: str | None = None
         """What went wrong the last time that it was asked, if anything did."""
+        self._answered_at = 0.0
         self._operations: set[Operation] = set()
         # Bounds the threads, and so the buffers, that a hung filesystem can swallow.
         self._lanes = threading.Semaphore(lanes)
@@ -61,8 +67,16 @@ class Source:
         return any(op.watched and op.progress_at < since for op in self._operations.copy())
 
     @property
-    def problem(self) -> str | None:
+    def known_problem(self) -> str | None:
         return self.refusal or ("it does not answer" if self.hung else self.fault)
+
+    @property
+    def problem(self) -> str | None:
+        """Also tells of requests that stall or are being retried, and so have not failed yet."""
+        since = time.monotonic() - _SILENT_SECONDS
+        waiting = any(op.progress_at < since for op in self._operations.copy())
+        silent = waiting and self._answered_at < since
+        return self.known_problem or ("it does not answer" if silent else None)
 
     @contextmanager
     def _operation(self, watched: bool) -> Iterator[Operation]:
@@ -87,7 +101,36 @@ class Source:
             if self.hung:
                 raise Unavailable(f"{self.store.location} does not answer")
         try:
-            with self._operation(watched=self.can_hang) as operation:
+            with self._noting_faults(watched=self.can_hang) as operation:
+                yield operation
+        finally:
+            if self.can_hang:
+                self._lanes.release()
+
+    def ask(self, question: Callable[[Store], T]) -> T:
+        """Read names or a manifest. An origin is waited for; a hung volume is left behind."""
+        if self.kind != "volume":
+            with self._noting_faults(watched=False):
+                return question(self.store)
+        answer: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                with self.reading():
+                    answer.set_result(question(self.store))
+            except Exception as error:
+                answer.set_exception(error)
+
+        spawn(f"ask-volume-{self.id}", work)
+        while not wait([answer], 0.1).done:
+            if self.hung:
+                raise Unavailable(f"{self.store.location} does not answer")
+        return answer.result()
+
+    @contextmanager
+    def _noting_faults(self, watched: bool) -> Iterator[Operation]:
+        try:
+            with self._operation(watched) as operation:
                 self._require_active()
                 try:
                     yield operation
@@ -99,9 +142,6 @@ class Source:
         except Unavailable as error:
             self._note_fault(str(error))
             raise
-        finally:
-            if self.can_hang:
-                self._lanes.release()
 
     def _require_active(self) -> None:
         if self.state != "active":
@@ -111,6 +151,8 @@ class Source:
         if fault and not self.fault:
             log.warning("%s %s is failing: %s", self.kind, self.id, fault)
         self.fault = fault
+        if not fault:
+            self._answered_at = time.monotonic()
 
     def confirm_absence(self) -> None:
         """A directory origin that is not there looks just like an empty one."""

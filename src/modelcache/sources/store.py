@@ -5,14 +5,23 @@ Absence is `NotFound` or None, and only when the store says so for certain. Ever
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
 
-from modelcache.errors import Corrupt, NotFound
+from modelcache.errors import Corrupt, Invalid, NotFound
 from modelcache.snapshot import layout
 from modelcache.snapshot.digests import digest_of
 from modelcache.snapshot.manifest import MAX_MANIFEST_BYTES, Manifest
 from modelcache.snapshot.refs import MAX_POINTER_BYTES, decode_pointer
+from modelcache.sources.retry import MISMATCH_ATTEMPTS
+
+T = TypeVar("T")
+
+
+class TooLarge(Invalid):
+    """An object is over the limit that its reader set."""
 
 
 class Entry(NamedTuple):
@@ -27,8 +36,9 @@ class Receiver(Protocol):
     buffer: memoryview
     """Where the next chunk goes: page-aligned and one chunk long."""
 
-    abandoned: bool
-    """Set from any thread to make `stream` give up."""
+    @property
+    def abandoned(self) -> bool:
+        """Once true, `stream` returns without the rest, which is no fault of the store's."""
 
     def filled(self, length: int) -> None:
         """`buffer` is full, or holds the end of the range. This may replace it, or raise."""
@@ -46,7 +56,7 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, key: str, limit: int) -> bytes:
-        """A whole object. Raises `Invalid` if it is over `limit` bytes."""
+        """A whole object. Raises `TooLarge` if it is over `limit` bytes."""
 
     @abstractmethod
     def stat(self, key: str) -> Entry | None: ...
@@ -87,19 +97,33 @@ class Store(ABC):
     def write(self, key: str, data: bytes) -> None:
         self.upload(key, len(data), [data])
 
+    def _read_sound(self, key: str, limit: int, decode: Callable[[bytes], T]) -> T:
+        """Bytes may have been damaged on the way, so an object is not refused at first sight."""
+        for _ in range(MISMATCH_ATTEMPTS - 1):
+            data = self.read(key, limit)
+            with suppress(Corrupt, Invalid):
+                return decode(data)
+            del data
+        return decode(self.read(key, limit))
+
     def read_marker(self) -> layout.Marker | None:
-        try:
-            data = self.read(layout.MARKER, layout.MAX_MARKER_BYTES)
-        except NotFound:
-            return None
-        return layout.decode_marker(self.location, data)
+        decode = partial(layout.decode_marker, self.location)
+        with suppress(NotFound):
+            return self._read_sound(layout.MARKER, layout.MAX_MARKER_BYTES, decode)
+        return None
 
     def read_pointer(self, key: str) -> str:
         """The snapshot id that a ref or commit key names."""
-        return decode_pointer(f"{self.location}/{key}", self.read(key, MAX_POINTER_BYTES))
+        decode = partial(decode_pointer, f"{self.location}/{key}")
+        return self._read_sound(key, MAX_POINTER_BYTES, decode)
+
+    def read_manifest_bytes(self, snapshot: str, limit: int = MAX_MANIFEST_BYTES) -> bytes:
+        def verified(data: bytes) -> bytes:
+            if digest_of(data) != snapshot:
+                raise Corrupt(f"manifest {snapshot} in {self.location} does not match its id")
+            return data
+
+        return self._read_sound(layout.manifest_key(snapshot), limit, verified)
 
     def read_manifest(self, snapshot: str) -> Manifest:
-        data = self.read(layout.manifest_key(snapshot), MAX_MANIFEST_BYTES)
-        if digest_of(data) != snapshot:
-            raise Corrupt(f"manifest {snapshot} in {self.location} does not match its id")
-        return Manifest(data)
+        return Manifest(self.read_manifest_bytes(snapshot))
