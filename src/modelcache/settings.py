@@ -4,7 +4,9 @@ import difflib
 import os
 import shutil
 import tomllib
+import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +23,13 @@ _DIRS = platformdirs.PlatformDirs("modelcache", use_site_for_root=True)
 _Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
+def _default_run_dir() -> str:
+    # Every command builds its settings, and most have no use for this directory.
+    with warnings.catch_warnings(action="ignore"), suppress(OSError):
+        return _DIRS.user_runtime_dir
+    return _DIRS.site_runtime_dir
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     origin: str = msgspec.field(default_factory=lambda: str(_DIRS.user_data_path / "origin"))
     endpoint_url: str | None = None
@@ -28,7 +37,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     mountpoint: str = "/mnt/model_cache"
     cache_dir: str = msgspec.field(default_factory=lambda: str(_DIRS.user_cache_path / "cas"))
     state_dir: str | None = None
-    run_dir: str = msgspec.field(default_factory=lambda: _DIRS.user_runtime_dir)
+    run_dir: str = msgspec.field(default_factory=_default_run_dir)
     cache_size: str = "75%"
     eviction: Literal["lru", "largest"] = "lru"
     pin: tuple[str, ...] = ()

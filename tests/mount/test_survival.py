@@ -45,6 +45,8 @@ def readers(mount, ways):
     processes = [subprocess.Popen(list(map(str, command)), **pipes) for command in commands]
     try:
         assert [process.stdout.readline() for process in processes] == ["ready\n"] * len(processes)
+        for process in processes if not HAS_RESEND else ():
+            os.setpriority(os.PRIO_PROCESS, process.pid, 15)  # or an emulated worker never starts
         yield processes
         reports = [process.communicate(timeout=60)[0] for process in processes]
         assert [process.returncode for process in processes] == [0] * len(processes)
