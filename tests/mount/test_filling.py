@@ -2,14 +2,14 @@
 
 import mmap
 import os
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from modelcache.keeper.mounting import READAHEAD
-from support import MIB, blob_path, flip_byte, noise, require, wait_until
+from support import MIB, blob_path, flip_byte, noise, wait_until
+from support.disks import Disk
 from support.mounts import Mount
 
 
@@ -28,19 +28,8 @@ def settled_network_bytes(mount):
 
 @pytest.fixture
 def volume(tmp_path):
-    """An empty directory that `volume.attach()` makes a mount point."""
-    require(os.geteuid() == 0, "root")
-
-    class Volume:
-        path = tmp_path / "volume"
-
-        def attach(self):
-            subprocess.run(["mount", "-t", "tmpfs", "-o", "size=512m", "v", self.path], check=True)
-            return self.path
-
-    Volume.path.mkdir()
-    yield Volume()
-    subprocess.run(["umount", "-l", Volume.path], capture_output=True)
+    with Disk(tmp_path / "volume") as disk:
+        yield disk
 
 
 def test_many_readers_cause_one_fetch_a_chunk(s3_mount):
@@ -168,6 +157,7 @@ def test_a_byte_flipped_in_the_cache_is_fetched_again(mount, size):
     path = mount.publish({"weights": data}) / "weights"
     mount.start().cli("prefetch", "org/model")
     flip_byte(blob_path(mount.cache, data), size // 2)
+    mount.restart_worker()  # or a small file would come from its memory
     assert path.read_bytes() == data
     assert mount.status()["corrupt_chunks"] >= 1
 
