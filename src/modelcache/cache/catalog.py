@@ -208,7 +208,8 @@ class Catalog:
         found = self._index.find(id)
         if not (found and found.public):
             sources = self._registry.fill_order()[1:]
-            self._manifests.ask(id, lambda _: self._load(id, sources, public=True), 1).result()
+            key = id, self._state.losses
+            self._manifests.ask(key, lambda _: self._load(id, sources, public=True), 1).result()
             found = self._index.find(id)
         return found if found and found.public else None
 

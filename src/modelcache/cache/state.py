@@ -9,6 +9,7 @@ import shutil
 import sqlite3
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -91,6 +92,8 @@ class State:
         self._home = directory / "state.db"
         self._refuge = refuge
         self._lock = threading.RLock()
+        self.losses = 0
+        """An answer that took several queries is void if this changed in between."""
         self.on_lost: list[Callable[[], None]] = []
         """Called once a damaged database has been replaced by an empty one."""
         self.displaced = bool(refuge and refuge.exists())
@@ -131,12 +134,15 @@ class State:
         return _open(self._home)
 
     def _replace_damaged(self) -> None:
+        self.losses += 1
         self._db.close()
         try:
             self._db = self._start_afresh()
         except (OSError, sqlite3.OperationalError) as error:
             self._db = _open(":memory:")
             self._flee(error)
+        # A serial that someone still holds must not come to mean another snapshot.
+        self.run("INSERT INTO sqlite_sequence VALUES ('snapshots', ?)", time.time_ns() // 1000)
         for restore in self.on_lost:
             restore()
 

@@ -46,7 +46,7 @@ class Operations(pyfuse3.Operations):
                 while True:
                     try:
                         return await trio.to_thread.run_sync(
-                            question, *arguments, limiter=self._threads
+                            self._answer, question, *arguments, limiter=self._threads
                         )
                     except Pending as pending:
                         answered = self._event_for(pending.future)
@@ -64,6 +64,13 @@ class Operations(pyfuse3.Operations):
             raise pyfuse3.FUSEError(errno.EIO) from None
         finally:
             self._before_reply()
+
+    def _answer(self, question: Callable[..., T], *arguments: Any) -> T:
+        """A database that was replaced midway has no rows, which must not pass for absence."""
+        while True:
+            losses, answer = self._cache.state.losses, question(*arguments)
+            if losses == self._cache.state.losses:
+                return answer
 
     def _event_for(self, future: Future[Any]) -> trio.Event:
         """One for all who wait, since a future keeps every callback until it is done."""
