@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from blake3 import blake3
@@ -46,9 +46,12 @@ class Model:
     id: str
     source: Path
     files: dict
+    by_id: bool = False
 
     @property
     def path(self):
+        if self.by_id:
+            return self.node.path / "snapshots" / self.id
         return self.node.path / "models" / self.ref / "main"
 
     def reader(self, *names, way="read", seed=0):
@@ -60,7 +63,7 @@ class Model:
         return self.reader(*names, **options).outcome()
 
     def on(self, node):
-        return Model(node, self.ref, self.id, self.source, self.files)
+        return replace(self, node=node)
 
     def cached(self, name):
         return blob_path(self.node.cache, self.files[name])

@@ -150,9 +150,12 @@ def test_a_read_only_disk_still_serves_what_it_holds_in_an_outage(disk, own_node
     node = own_node
     node.cache = disk.attach() / "cache"
     cached, other = (node.add({"weights": SIZE, "config.json": 99}) for _ in range(2))
-    node.start()
+    node.start_keeper()
+    worker = node.start_worker()
     assert cached.read() == "ok"
     wait_until(lambda: all(cached.cached(name).exists() for name in cached.files))
+    worker.kill()  # which leaves what it knew in the database's write-ahead log
+    worker.wait()
     node.stop()
     disk.remount("ro")
     node.proxy.fault = always(401)

@@ -52,6 +52,7 @@ def test_500_page_faults_on_a_dead_origin(own_node):
 @pytest.mark.parametrize("fault", ["stall", 503])
 def test_a_read_gives_up_after_the_timeout_and_works_again_later(own_node, fault):
     model = own_node.add(FILES)
+    model.by_id = True  # so short a timeout could also end a ref's refresh
     own_node.start("--read-timeout", 2)
     wait_until(lambda: errno_of(os.stat, model.path) is None)
     own_node.proxy.fault = always(fault, "/blobs/")

@@ -15,7 +15,8 @@ from modelcache.cache.blobs import Blobs
 from modelcache.cache.cas import Cas
 from modelcache.cache.chunks import Chunks
 from modelcache.cache.events import Events
-from modelcache.cache.scheduler import Run, Scheduler
+from modelcache.cache.run import Run
+from modelcache.cache.scheduler import Scheduler
 from modelcache.cache.statistics import Statistics
 from modelcache.errors import Corrupt, ModelcacheError, NoRoom, NotFound, Unavailable
 from modelcache.snapshot.digests import CHUNK_SIZE, DIGEST_SIZE

@@ -18,10 +18,11 @@ from weakref import WeakSet
 from modelcache.cache.blob import CLAIMED, MISSING, STORED, TABLE, Blob, Read, Watcher
 from modelcache.cache.chunks import Chunk, Chunks
 from modelcache.cache.pace import Pace
+from modelcache.cache.run import Run
 from modelcache.cache.statistics import Statistics
 from modelcache.errors import Corrupt, ModelcacheError, NoRoom, Throttled, Unavailable
 from modelcache.sources.retry import MISMATCH_ATTEMPTS, backoff
-from modelcache.sources.source import HUNG_SECONDS, Source
+from modelcache.sources.source import HUNG_SECONDS
 from modelcache.threads import spawn
 from modelcache.tiers import Budget
 
@@ -33,30 +34,6 @@ _PAGE_SIZE = 4096
 _FAIL_FAST_SECONDS = 2
 # In multiples of the time after which a request that a reader waits for is issued again.
 _RIVAL_LATENESS, _UNWAITED_LATENESS = 3, 8
-
-
-class Run:
-    """Consecutive chunks of one blob, fetched by one request."""
-
-    def __init__(self, blob: Blob, start: int, end: int, speculative: bool) -> None:
-        self.blob = blob
-        self.start = self.next = start
-        self.end = end
-        self.speculative = speculative
-        self.source: Source | None = None
-        self.progress_at = time.monotonic()
-        self.superseded = False
-        """Its claims went to other runs. It may still deliver the chunk that it is on."""
-        self.dropped = False
-        """Superseded, and an older run is on the same chunk."""
-        self.orphaned = False
-        """Its thread is stuck in a filesystem, and has been replaced."""
-
-    @property
-    def may_still_win(self) -> bool:
-        blob, index = self.blob, self.next
-        lacking = blob.needs_table if index == TABLE else blob.chunks[index] != STORED
-        return lacking and not self.dropped and (blob.wanted or bool(blob.waiters))
 
 
 class Scheduler:
