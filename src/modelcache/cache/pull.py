@@ -14,8 +14,9 @@ import msgspec
 from modelcache.cache.delivery import Delivery
 from modelcache.cache.index import Snapshot
 from modelcache.cache.node import Node
-from modelcache.cache.staging import is_vacant, put_in_place, staging, try_lock
+from modelcache.cache.staging import is_vacant, put_in_place, staging
 from modelcache.errors import Conflict, Invalid, NoRoom
+from modelcache.locks import try_lock
 from modelcache.settings import Settings, format_size, normalise_location
 from modelcache.snapshot import layout
 from modelcache.snapshot.refs import parse_target

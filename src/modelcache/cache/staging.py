@@ -4,7 +4,6 @@ Its builder holds a lock inside it, so whatever is found unlocked was left by on
 """
 
 import errno
-import fcntl
 import os
 import shutil
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from modelcache.errors import Conflict, Invalid
 from modelcache.host import mount_at
+from modelcache.locks import try_lock
 from modelcache.snapshot.digests import digest_of
 
 _PREFIX = ".modelcache-pull-"
@@ -39,13 +39,6 @@ def staging(target: Path) -> Iterator[Path]:
         yield home / "tree"
     finally:
         _remove(home, lock)
-
-
-def try_lock(fd: int) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
 
 
 def _claim(home: Path) -> int | None:

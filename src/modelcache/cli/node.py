@@ -1,11 +1,10 @@
 """The commands that talk to a running mount."""
 
 import click
-import humanfriendly
 import msgspec
 
 from modelcache.cli import screens
-from modelcache.cli.options import ORIGIN, emit, json_option, with_settings
+from modelcache.cli.options import ORIGIN, duration, emit, json_option, with_settings
 from modelcache.cli.progress import progress_bar
 from modelcache.daemon.client import Client
 from modelcache.daemon.messages import DEFAULT_OWNER
@@ -17,13 +16,6 @@ _ref = click.argument("ref")
 _owner = click.option(
     "--owner", default=DEFAULT_OWNER, show_default=True, metavar="NAME", help="Whose pin it is."
 )
-
-
-def _duration(text: str) -> float:
-    try:
-        return humanfriendly.parse_timespan(text)
-    except humanfriendly.InvalidTimespan:
-        raise ValueError(f"{text!r} is not a duration; write one like 90s, 5m or 7d") from None
 
 
 @click.command()
@@ -73,7 +65,7 @@ def prefetch(settings: Settings, ref: str, as_json: bool) -> None:
 @click.command()
 @_ref
 @_owner
-@click.option("--expires-in", type=_duration, metavar="TIME", help="Like 90s or 7d [never].")
+@click.option("--expires-in", type=duration, metavar="TIME", help="Like 90s or 7d [never].")
 @click.option("--no-wait", is_flag=True, help="Return once pinned, and fill in the background.")
 @json_option
 @_of_a_mount
@@ -144,7 +136,7 @@ def add_source(settings: Settings, location: str, kind: str, as_json: bool) -> N
 @click.argument("id", type=int)
 @click.option(
     "--timeout",
-    type=_duration,
+    type=duration,
     default="30s",
     show_default=True,
     metavar="TIME",

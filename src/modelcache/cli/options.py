@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+import humanfriendly
 import msgspec
 
 from modelcache.settings import load_settings
@@ -34,6 +35,13 @@ CACHE = (*ORIGIN, "volume", "cache_dir", "state_dir", "cache_size", "eviction", 
 CACHE_TUNING = ("memory_cap", "read_timeout")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def duration(text: str) -> float:
+    try:
+        return humanfriendly.parse_timespan(text)
+    except humanfriendly.InvalidTimespan:
+        raise ValueError(f"{text!r} is not a duration; write one like 90s, 5m or 7d") from None
 
 
 def with_settings(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

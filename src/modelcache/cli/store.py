@@ -1,15 +1,14 @@
 """The commands that work on a store, with no mount."""
 
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
-import humanfriendly
 
-from modelcache.cli.options import ORIGIN, emit, json_option, with_settings
+from modelcache.cli.options import ORIGIN, duration, emit, json_option, with_settings
+from modelcache.cli.progress import progress_bar
 from modelcache.settings import Settings, format_size
 
 if TYPE_CHECKING:
@@ -29,25 +28,8 @@ def _job(label: str) -> Iterator["Job"]:
     from modelcache.publish.job import Job
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if not sys.stderr.isatty():
-        yield Job()
-        return
-    from tqdm import tqdm
-
-    with tqdm(desc=label, unit="B", unit_scale=True, unit_divisor=1024, leave=False) as bar:
-
-        def show(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
+    with progress_bar(label) as show:
         yield Job(show)
-
-
-def _duration(text: str) -> float:
-    try:
-        return humanfriendly.parse_timespan(text)
-    except humanfriendly.InvalidTimespan:
-        raise ValueError(f"{text!r} is not a duration; write one like 0, 90s, 5m or 7d") from None
 
 
 def _printable(lines: list[str]) -> str:
@@ -101,7 +83,7 @@ def publish(
 @click.argument("location")
 @click.option(
     "--settle",
-    type=_duration,
+    type=duration,
     metavar="TIME",
     default="5m",
     show_default=True,
@@ -186,7 +168,7 @@ def rm(settings: Settings, ref: str, as_json: bool) -> None:
 @click.option("--dry-run", "-n", is_flag=True, help="Say what would go, and delete nothing.")
 @click.option(
     "--keep-retired",
-    type=_duration,
+    type=duration,
     metavar="TIME",
     default="7d",
     show_default=True,
@@ -194,7 +176,7 @@ def rm(settings: Settings, ref: str, as_json: bool) -> None:
 )
 @click.option(
     "--wait",
-    type=_duration,
+    type=duration,
     metavar="TIME",
     default="1m",
     show_default=True,

@@ -49,9 +49,10 @@ class Commands:
             work, *arguments, limiter=self._source_threads, abandon_on_cancel=True
         )
 
-    async def _find(self, ref: str) -> tuple[Snapshot, str]:
+    async def _find(self, ref: str, or_exposed: bool = False) -> tuple[Snapshot, str]:
         target = parse_target(ref)
-        return await self._on_sources(self._node.resolve, target), str(target)
+        exposed = await self._on_disk(self._node.if_exposed, str(target)) if or_exposed else None
+        return exposed or await self._on_sources(self._node.resolve, target), str(target)
 
     async def _describe(self, snapshot: Snapshot, name: str) -> Json:
         usage = await self._on_disk(self._node.usage, snapshot.id)
@@ -71,7 +72,7 @@ class Commands:
                 await self._on_disk(self._node.pins.remove, hold.target, hold.owner)
 
     async def pin(self, request: messages.NewPin, emit: Emit) -> Json:
-        snapshot, name = await self._find(request.ref)
+        snapshot, name = await self._find(request.ref, or_exposed=True)
         expires = request.expires_in and time.time() + request.expires_in
         pin = Pin(name, request.owner, snapshot.id, expires)
         await self._on_disk(self._node.pin, pin)

@@ -1,6 +1,5 @@
 """The worker's HTTP: everything on a private Unix socket, and only what is read-only on TCP."""
 
-import logging
 import math
 import os
 import socket
@@ -26,12 +25,10 @@ from modelcache.keeper.protocol import listen_privately
 if TYPE_CHECKING:
     from modelcache.daemon.worker import Worker
 
-log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=messages.Message)
 
 _MAX_BODY_BYTES = 64 << 10
-_RESTART_SECONDS = 0.1
 
 
 class _Monitor:
@@ -109,16 +106,6 @@ def _listen(worker: "Worker") -> tuple[socket.socket, socket.socket | None]:
     return listen_privately(run_dir, messages.CONTROL_SOCKET, socket.SOCK_STREAM), tcp
 
 
-async def _keep_serving(app: Starlette, listener: socket.socket) -> None:
-    """A client that leaves at a bad moment can crash hypercorn, which must not end the worker."""
-    while True:
-        try:
-            await http.serve(app, listener.dup())
-        except Exception as error:
-            log.warning("restarting the HTTP server after %r", error)
-        await trio.sleep(_RESTART_SECONDS)
-
-
 async def serve(worker: "Worker", on_listening: Callable[[], None]) -> None:
     monitor = _Monitor(worker)
     public = [
@@ -146,7 +133,7 @@ async def serve(worker: "Worker", on_listening: Callable[[], None]) -> None:
             _route("POST", "sources/add", messages.NewSource, commands.add_source),
             _route("POST", "sources/remove", messages.RemoveSource, commands.remove_source),
         ]
-        nursery.start_soon(_keep_serving, Starlette(routes=public + private), unix)
+        nursery.start_soon(http.serve, Starlette(routes=public + private), unix)
         if tcp:
-            nursery.start_soon(_keep_serving, Starlette(routes=public), tcp)
+            nursery.start_soon(http.serve, Starlette(routes=public), tcp)
         on_listening()

@@ -11,6 +11,8 @@ from hypercorn.config import Config
 from modelcache.errors import Conflict
 from modelcache.settings import parse_address
 
+_RESTART_SECONDS = 0.1
+
 
 def listen_tcp(address: str) -> socket.socket:
     host, port = parse_address(address)
@@ -26,9 +28,16 @@ async def serve(
 ) -> None:
     """Take over a listening socket and serve on it until cancelled."""
     config = Config()
-    config.bind = [f"fd://{listener.detach()}"]
     config.certfile, config.keyfile = certfile, keyfile
     config.errorlog = logging.getLogger("modelcache.http")
     config.errorlog.setLevel(logging.WARNING)
     config.graceful_timeout = 0
-    await hypercorn.trio.serve(app, config, shutdown_trigger=trio.sleep_forever)
+    config.create_ssl_context()  # a bad certificate is no reason to try again
+    with listener:
+        while True:
+            config.bind = [f"fd://{listener.dup().detach()}"]
+            try:
+                await hypercorn.trio.serve(app, config, shutdown_trigger=trio.sleep_forever)
+            except Exception as error:  # a client that leaves at a bad moment can crash hypercorn
+                config.errorlog.warning("restarting the HTTP server after %r", error)
+            await trio.sleep(_RESTART_SECONDS)

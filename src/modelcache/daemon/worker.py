@@ -22,6 +22,7 @@ from modelcache.fs.tree import Tree
 from modelcache.keeper import abi, protocol
 from modelcache.keeper.client import KeeperLink
 from modelcache.keeper.notify import ALIVE, READY, notify
+from modelcache.locks import try_lock
 from modelcache.settings import Settings, format_size
 
 log = logging.getLogger(__name__)
@@ -122,7 +123,7 @@ def _lock(path: Path, flag: str) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
     deadline = time.monotonic() + _LOCK_SECONDS
-    while not protocol.try_lock(lock):
+    while not try_lock(lock):
         if time.monotonic() > deadline:
             raise Conflict(f"another worker uses {path.parent}; stop it, or give another {flag}")
         time.sleep(0.01)

@@ -8,7 +8,6 @@ The worker asks and the keeper answers, with `error` or with what is shown here.
     retain    backings: all that are still in use          ->  (no answer)
 """
 
-import fcntl
 import json
 import os
 import socket
@@ -64,11 +63,3 @@ def listen_privately(run_dir: str, name: str, kind: socket.SocketKind) -> socket
         listener.bind(address)
     listener.listen()
     return listener
-
-
-def try_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -17,6 +17,7 @@ from modelcache.host import mount_at
 from modelcache.keeper import abi, mounting, protocol
 from modelcache.keeper.notify import ALIVE, READY, notify
 from modelcache.keeper.protocol import Session
+from modelcache.locks import try_lock
 
 _TICK_SECONDS = 0.25
 _HANDBACK_SECONDS = 20
@@ -61,7 +62,7 @@ class Keeper:
     def _listen(self) -> None:
         os.makedirs(self._run_dir, exist_ok=True)
         directory = os.open(self._run_dir, os.O_RDONLY | os.O_DIRECTORY)
-        if not protocol.try_lock(directory):
+        if not try_lock(directory):
             raise Conflict(
                 f"a live mount already uses {self._run_dir}; stop it, or give another --run-dir"
             )
@@ -92,7 +93,7 @@ class Keeper:
     def _worker_is_running(self) -> bool:
         path = os.path.join(self._run_dir, protocol.WORKER_LOCK)
         with suppress(OSError), open(os.open(path, os.O_NOFOLLOW | os.O_NONBLOCK)) as lock:
-            return not protocol.try_lock(lock.fileno())
+            return not try_lock(lock.fileno())
         return False
 
     def _step(self) -> None:
