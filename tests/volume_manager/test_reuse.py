@@ -28,6 +28,14 @@ def _fresh_hub(hub):
     hub.gate_token = None
 
 
+def test_only_the_files_that_a_job_takes_are_pinned(service, hub):
+    hub.push("has/more", {"a.safetensors": noise(8, 2 * MIB), "b.bin": noise(9, 3 * MIB)})
+    cli("publish", "hf://has/more", *service.mount.origin_flags, env=service.environment)
+    service.prepare(repo("has/more", allow_patterns="*.safetensors"), job=(job := new_job()))
+    assert [pin["total_bytes"] for pin in service.pins_of(job)] == [2 * MIB]
+    service.finish(job)
+
+
 def test_a_repo_in_the_origin_is_not_downloaded_and_fills_behind(service, hub):
     files = {"config.json": b"in the origin", "w.safetensors": noise(10, 3 * MIB)}
     hub.push("has/it", files)

@@ -222,6 +222,10 @@ class Node:
                 raise Conflict(f"{name} already names another snapshot; withdraw it first")
             self.catalog.expose(name, id)
 
+    def if_exposed(self, id: str) -> Snapshot | None:
+        exposed = self.state.value("SELECT 1 FROM private_names WHERE snapshot = ?", id)
+        return self.index.find(id) if exposed else None
+
     def withdraw(self, name: str, drop: bool) -> int:
         """Returns the bytes freed by `drop`, which spares what other snapshots need."""
         with self._exposing:

@@ -26,8 +26,8 @@ class Tree(NamedTuple):
     whole: Manifest
     single_use: Manifest | None
     """Just the files that are for a single use."""
-    drawn_on: set[str]
-    """The origin's snapshots that some files come from."""
+    published: Manifest | None
+    """Just the files that come from the origin."""
 
 
 class Assembly:
@@ -38,7 +38,7 @@ class Assembly:
         self._files: dict[str, tuple[File, bool]] = {}
         """By path: the file, and whether it is for a single use."""
         self._directories: set[str] = set()
-        self._drawn_on: set[str] = set()
+        self._from_origin: set[str] = set()
 
     def build(self, volumes: list[Volume]) -> Tree:
         for number, volume in enumerate(volumes, 1):
@@ -50,7 +50,9 @@ class Assembly:
         whole = Manifest.build((file for file, _ in self._files.values()), self._directories)
         kept = {file.blob for file, once in self._files.values() if not once}
         dropped = [file for file, _ in self._files.values() if file.blob not in kept]
-        return Tree(whole, Manifest.build(dropped) if dropped else None, self._drawn_on)
+        published = [file for file, _ in self._files.values() if file.blob in self._from_origin]
+        parts = (Manifest.build(files) if files else None for files in (dropped, published))
+        return Tree(whole, *parts)
 
     def _add(self, volume: Volume) -> None:
         stock, attempt = self._stock, self._attempt
@@ -61,7 +63,7 @@ class Assembly:
                 attempt.allowance.spend(files=len(repo.contents))
                 files = repo.fetch(stock, self._origin, attempt, reusable=reusable)
                 self._place(volume, files, [""])
-                self._drawn_on |= repo.drawn_on
+                self._from_origin |= repo.from_origin
             case SingleFileVolume():
                 file = urls.download(stock, attempt, volume.url, reusable=reusable)
                 attempt.allowance.spend(file.size, files=1)

@@ -99,7 +99,7 @@ class Manager:
                 name=secrets.token_hex(16),
                 snapshot=stock.add_manifest(uuid, tree.whole),
                 single_use=stock.add_manifest(uuid, tree.single_use) if tree.single_use else None,
-                pins=" ".join(sorted(tree.drawn_on)),
+                published=stock.add_manifest(uuid, tree.published) if tree.published else None,
             )
             self._records.save(job)
             try:
@@ -123,8 +123,9 @@ class Manager:
         with _asking_the_worker():
             path = self._worker.expose(job.name, job.snapshot)
             # Private blobs need no pin: the cache can lose them, as the store keeps them.
-            for snapshot in job.pins.split():
-                self._worker.pin(snapshot, _owner(job), self.policy.job_expiry, wait=False)
+            if job.published:
+                self._worker.expose(f"{job.name}.pin", job.published)
+                self._worker.pin(job.published, _owner(job), self.policy.job_expiry, wait=False)
         return path
 
     def _renew(self, job: JobRecord) -> None:
@@ -135,8 +136,9 @@ class Manager:
         if not job.name:
             return
         with _asking_the_worker():
-            for snapshot in job.pins.split():
-                self._worker.unpin(snapshot, _owner(job))
+            if job.published:
+                self._worker.unpin(job.published, _owner(job))
+                self._worker.withdraw(f"{job.name}.pin")
             self._worker.withdraw(job.name)
             if job.single_use:
                 # The worker drops by name, and the job's own name also covers what is reusable.

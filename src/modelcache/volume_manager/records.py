@@ -18,7 +18,7 @@ PRAGMA synchronous = NORMAL;
 PRAGMA secure_delete = ON;
 CREATE TABLE IF NOT EXISTS jobs (
     uuid TEXT PRIMARY KEY, expires REAL, request TEXT, name TEXT, snapshot TEXT, single_use TEXT,
-    pins TEXT
+    published TEXT
 );
 CREATE TABLE IF NOT EXISTS items (
     key TEXT PRIMARY KEY, reusable INTEGER, used REAL, bytes INTEGER DEFAULT 0,
@@ -42,8 +42,8 @@ class JobRecord(NamedTuple):
     snapshot: str | None = None
     single_use: str | None = None
     """A snapshot of just the files that leave the cache with the job."""
-    pins: str = ""
-    """The origin's snapshots that it draws on, with spaces between."""
+    published: str | None = None
+    """A snapshot of just the files that come from the origin, which is pinned."""
 
 
 class Records:

@@ -38,8 +38,8 @@ class RepoFiles:
             revision = hub.resolve(volume.repo_id, volume.repo_type, volume.revision, self._token)
         self._revision = revision
         self.contents = revision.allowed(volume.allow_patterns)
-        self.drawn_on: set[str] = set()
-        """The origin's snapshots that `fetch` took files from."""
+        self.from_origin: set[str] = set()
+        """The blobs that `fetch` found in the origin."""
 
     def fetch(
         self, stock: Stock, origin: Store | None, attempt: Attempt, *, reusable: bool
@@ -97,7 +97,7 @@ class RepoFiles:
                     file = None if content.path in found else stored.get(content.path)
                     if file and _is_same(file, content, same_commit=manifest.commit == commit):
                         found[content.path] = file
-                        self.drawn_on.add(manifest.id)
+                        self.from_origin.add(file.blob)
         return found
 
 
