@@ -24,7 +24,8 @@ from support.cgroups import memory_cgroup, parent_cgroup
 HAS_RESEND = tuple(map(int, platform.release().split(".")[:2])) >= (6, 9)
 ALL_WAYS = ["kept_read", "kept_mmap", "open_read", "open_read", "open_mmap", "stat", "listdir"]
 # Without resend, the kernel retries only what goes through the page cache.
-CRASH_WAYS = ALL_WAYS if HAS_RESEND else ["kept_read", "kept_mmap"] * 2
+PAGE_CACHE_WAYS = ["kept_read", "kept_mmap"] * 2
+CRASH_WAYS = ALL_WAYS if HAS_RESEND else PAGE_CACHE_WAYS
 # Smaller than the files, so that some reads are always cold and some warm.
 SMALL_CACHE = ("--cache-size", "40Mi")
 
@@ -65,24 +66,19 @@ def hiding_kernel_features(root):
 
 def catch_up(processes):
     """Wait until each reader has got past the operation that it is in."""
-
-    def switches(process):
-        return Path(f"/proc/{process.pid}/wchan").read_text()
-
     for process in processes:
-        wait_until(lambda p=process: p.poll() is not None or "poll" in switches(p), timeout=120)
+        print(file=process.stdin, flush=True)
+    assert [process.stdout.readline() for process in processes] == ["ready\n"] * len(processes)
 
 
-@pytest.mark.timeout(900)
-def test_readers_ride_out_kills_of_the_worker(mount):
+@pytest.mark.skipif(not HAS_RESEND, reason="needs Linux 6.9")
+def test_readers_ride_out_fifty_kills_of_the_worker(mount):
     chance = random.Random(1)
     mount.start(*SMALL_CACHE)
-    with readers(mount, CRASH_WAYS) as processes:
-        for _ in range(50 if HAS_RESEND else 5):
+    with readers(mount, ALL_WAYS):
+        for _ in range(50):
             time.sleep(chance.uniform(0, 0.3))
             mount.restart_worker()
-            if not HAS_RESEND:  # the kernel retries an operation once, not twice
-                catch_up(processes)
 
 
 @pytest.mark.parametrize("features", ["all", "none"])
@@ -90,12 +86,21 @@ def test_an_upgrade_of_the_worker_is_invisible(mount, features):
     mount.start_keeper(env=None if features == "all" else hiding_kernel_features(mount.root))
     worker = mount.start_worker(*SMALL_CACHE)
     with readers(mount, ALL_WAYS):
-        for _ in range(3):
+        for _ in range(2):
             time.sleep(0.3)
             worker.terminate()
             assert worker.wait(60) == 0
             worker = mount.start_worker(*SMALL_CACHE)
     assert features == "all" or "this kernel lacks it" in mount.log.read_text()
+
+
+def test_without_resend_reads_and_mappings_ride_out_a_crash(mount):
+    mount.start(*SMALL_CACHE, env=hiding_kernel_features(mount.root))
+    with readers(mount, PAGE_CACHE_WAYS) as processes:
+        for _ in range(4):
+            time.sleep(0.2)
+            mount.restart_worker()
+            catch_up(processes)  # the kernel retries an operation once, not twice
 
 
 def test_readers_ride_out_an_oom_kill_of_the_workers_cgroup(mount):

@@ -2,7 +2,8 @@
 
     python reader.py WAY SERVED SOURCE SEED
 
-It prints `ready`, and at the end a JSON line. Any error or wrong byte ends it with a traceback.
+It prints `ready` at the start and for each line that it is sent, and at the end a JSON line. Any
+error or wrong byte ends it with a traceback.
 """
 
 import json
@@ -78,7 +79,11 @@ def listdir():
 
 operation, count, longest = globals()[way], 0, 0
 print("ready", flush=True)
-while not select.select([sys.stdin], [], [], 0.005)[0]:
+while True:
+    if select.select([sys.stdin], [], [], 0.005)[0]:
+        if not sys.stdin.readline():
+            break
+        print("ready", flush=True)
     began = time.monotonic()
     operation()
     count, longest = count + 1, max(longest, time.monotonic() - began)
