@@ -14,7 +14,7 @@ import msgspec
 from modelcache.cache.delivery import Delivery
 from modelcache.cache.index import Snapshot
 from modelcache.cache.node import Node
-from modelcache.cache.staging import is_vacant, put_in_place, staging
+from modelcache.cache.staging import is_vacant, put_in_place, staging, sweep
 from modelcache.errors import Conflict, Invalid, NoRoom
 from modelcache.locks import try_lock
 from modelcache.settings import Settings, format_size, normalise_location
@@ -56,6 +56,7 @@ def pull(
         files, size = map(int, node.state.row(query, snapshot.serial))
         job = _Pull(node, snapshot, str(target), size, show)
         if not (is_vacant(directory) and job.build(directory)):
+            sweep(directory.parent)
             job.require_same(directory, files)
         node.content.write_through.drain(settings.read_timeout)
         counts = node.statistics

@@ -33,7 +33,7 @@ def staging(target: Path) -> Iterator[Path]:
             f"cannot write in {target.parent}: {error.strerror}; give another --to"
         ) from None
     try:
-        _sweep(target.parent)
+        sweep(target.parent)
         shutil.rmtree(home / "tree", ignore_errors=True)
         (home / "tree").mkdir()
         yield home / "tree"
@@ -64,7 +64,7 @@ def _remove(home: Path, lock: int) -> None:
         home.rmdir()
 
 
-def _sweep(parent: Path) -> None:
+def sweep(parent: Path) -> None:
     for home in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if not home.is_symlink() and (lock := _claim(home)) is not None:

@@ -124,6 +124,9 @@ def parents_of(path: str) -> Iterator[str]:
 def _decode(data: bytes) -> _Document:
     if len(data) > MAX_MANIFEST_BYTES:
         raise Invalid(f"it is over {MAX_MANIFEST_BYTES >> 20} MiB")
+    # Counted before decoding, which takes memory for each element. A file has at most 7 fields.
+    if data.count(b",") > 8 * MAX_FILES:
+        raise Invalid(f"it has over {MAX_FILES} files")
     version = msgspec.json.decode(data, type=_Version).version
     if version != FORMAT_VERSION:
         raise Invalid(f"format version {version} is unknown; upgrade modelcache")
