@@ -30,7 +30,12 @@ def key_of(data):
 
 
 def unfinished(bucket):
-    return bucket.client.list_multipart_uploads(Bucket=bucket.name).get("Uploads", [])
+    """With no prefix, MinIO lists the uploads of every bucket; so each is asked for by key."""
+
+    def uploads(**where):
+        return bucket.client.list_multipart_uploads(Bucket=bucket.name, **where).get("Uploads", [])
+
+    return [upload for key in {u["Key"] for u in uploads()} for upload in uploads(Prefix=key)]
 
 
 class Origin:
