@@ -96,4 +96,5 @@ def main(names, runs, only, scale, work, path):
 
 sys.stdout.reconfigure(line_buffering=True)
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that all is unmounted
-main(prog_name="scripts/benchmark")
+if __name__ == "__main__":
+    main(prog_name="scripts/benchmark")

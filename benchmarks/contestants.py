@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -98,6 +99,7 @@ def service(group, command, is_ready, log, **options):
     try:
         wait_until(lambda: process.poll() is not None or is_ready(), f"{command} to start", 60)
         assert process.poll() is None, f"{command} ended at once"
+        time.sleep(1)  # a node's daemon has finished starting long before a job reads from it
         yield process
     except Exception as error:
         error.add_note(f"OOM kills: {group.oom_kills()}; log: {log.read_text()[-2000:]}")

@@ -8,9 +8,11 @@ CAP_BY_GPUS = {8: 4096 * MIB, 4: 2048 * MIB, 2: 1024 * MIB, 1: 512 * MIB}
 DEFAULT_CAP = 256 * MIB
 
 # The interpreter and its libraries, with the keeper and supervisor that may share the cgroup.
-_FIXED_COST = 100 * MIB
-# A chunk buffer, a socket buffer (the kernel doubles what is asked), curl's and TLS's own.
-_CONNECTION_COST = 2 * MIB
+_FIXED_COST = 96 * MIB
+HANDED_OVER_CHUNKS = 8
+"""Received and not yet verified. They are part of the fixed cost."""
+# A chunk buffer, a socket buffer (the kernel doubles what is asked), and TLS state.
+_CONNECTION_COST = 1700 << 10
 SOCKET_BUFFER = 384 << 10
 
 
@@ -32,9 +34,8 @@ class Budget:
         spare = max(cap_bytes * 4 // 5 - _FIXED_COST, 32 * MIB)
         return cls(
             cap_bytes=cap_bytes,
-            # Past this many threads, handing the GIL around costs more than they fetch.
-            connections=min(spare * 65 // 100 // _CONNECTION_COST, 512),
+            connections=min(spare * 72 // 100 // _CONNECTION_COST, 512),
             disk_readers=min(max(spare // (32 * MIB), 4), 16),
-            recent_chunks=spare * 20 // 100 // MIB,
+            recent_chunks=spare * 14 // 100 // MIB,
             metadata_bytes=spare * 7 // 100,
         )

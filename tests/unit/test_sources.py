@@ -7,7 +7,6 @@ import pytest
 
 from modelcache.errors import Conflict, Corrupt, Denied, Invalid, NotFound, Throttled, Unavailable
 from modelcache.sources import open_store, retry
-from modelcache.sources.direct_io import chunk_buffers
 from modelcache.sources.s3_session import classify
 from support import MIB, noise
 
@@ -23,11 +22,8 @@ def store(request, tmp_path):
 class Chunks(list):
     abandoned = False
 
-    def __init__(self):
-        self.buffer = chunk_buffers()[0]
-
-    def filled(self, length):
-        self.append(bytes(self.buffer[:length]))
+    def filled(self, chunk, length):
+        self.append(bytes(chunk.buffer[:length]))
 
 
 def test_keys_with_any_characters(store):

@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from modelcache.cache.chunks import Chunk
 from modelcache.errors import ModelcacheError
 from modelcache.snapshot.digests import CHUNK_SIZE, DIGEST_SIZE, BlobSpec
+from modelcache.sources.buffers import Chunk
 from modelcache.sources.direct_io import DirectFile
 
 MISSING, CLAIMED, STORED = 0, 1, 2

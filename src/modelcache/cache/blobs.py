@@ -12,10 +12,10 @@ from cachetools import LRUCache
 
 from modelcache.cache.blob import CLAIMED, MISSING, STORED, Blob
 from modelcache.cache.cas import Cas, written_chunks
-from modelcache.cache.chunks import Chunk, Chunks
 from modelcache.cache.ledger import Item
 from modelcache.cache.statistics import Statistics
 from modelcache.snapshot.digests import CHUNK_SIZE, BlobSpec
+from modelcache.sources.buffers import Chunk
 from modelcache.sources.direct_io import DirectFile
 
 # Each idle blob keeps two descriptors open.
@@ -24,10 +24,9 @@ _MAX_IDLE = 192
 
 class Blobs:
     def __init__(
-        self, cas: Cas, chunks: Chunks, statistics: Statistics, lock: threading.RLock, memory: int
+        self, cas: Cas, statistics: Statistics, lock: threading.RLock, memory: int
     ) -> None:
         self._cas = cas
-        self._chunks = chunks
         self._statistics = statistics
         self._lock = lock
         self._all: WeakValueDictionary[BlobSpec, Blob] = WeakValueDictionary()
@@ -118,9 +117,9 @@ class Blobs:
             self.load_table(blob)
 
     def digest_of(self, file: DirectFile, pause: Callable[[int], None] | None = None) -> str | None:
-        hasher, chunk = blake3(), self._chunks.borrow()
+        hasher = blake3()
         with suppress(OSError):
-            for piece in file.chunks(chunk.buffer):
+            for piece in file.chunks():
                 hasher.update(piece)
                 if pause:
                     pause(len(piece))
@@ -185,7 +184,7 @@ class Blobs:
         file, digest = blob.file, blob.digests(index, index + 1)
         if file is None or digest is None or blob.chunks[index] != STORED:
             return None
-        chunk, length = self._chunks.borrow(), blob.spec.chunk_length(index)
+        chunk, length = Chunk(), blob.spec.chunk_length(index)
         with suppress(OSError):
             found = file.read_into(chunk.buffer, index * CHUNK_SIZE, length)
             if found == length and blake3(chunk.buffer[:length]).digest() == digest:

@@ -12,7 +12,7 @@ from modelcache.cache.blobs import Blobs
 from modelcache.cache.cas import Cas
 from modelcache.cache.catalog import Catalog
 from modelcache.cache.checker import Checker
-from modelcache.cache.chunks import Chunk, Chunks
+from modelcache.cache.chunks import Chunks
 from modelcache.cache.events import Events
 from modelcache.cache.fetch import Fetcher
 from modelcache.cache.index import Index
@@ -23,6 +23,7 @@ from modelcache.cache.statistics import Statistics
 from modelcache.cache.write_through import WriteThrough
 from modelcache.errors import ModelcacheError, NoRoom, Unavailable
 from modelcache.snapshot.digests import CHUNK_SIZE, BlobSpec
+from modelcache.sources.buffers import Chunk
 from modelcache.sources.registry import Registry
 from modelcache.threads import Pool
 from modelcache.tiers import Budget
@@ -61,18 +62,16 @@ class Content:
             self._failed,
             self._ready,
         )
-        self.blobs = blobs = Blobs(
-            cas, chunks, statistics, scheduler.lock, budget.metadata_bytes // 4
-        )
+        self.blobs = blobs = Blobs(cas, statistics, scheduler.lock, budget.metadata_bytes // 4)
         self.checker = Checker(cas, blobs, statistics)
-        self.write_through = WriteThrough(cas, chunks, registry, catalog, statistics)
+        self.write_through = WriteThrough(cas, registry, catalog, statistics)
         self.readers = Pool("read", budget.disk_readers)
         self._speculation = Speculation(
             index, cas.limit, partial(self.fill, verify=False), self._fetch_table
         )
         self._loading = [threading.Lock() for _ in range(61)]
         fetcher = Fetcher(
-            cas, blobs, chunks, registry, scheduler, statistics, events, self._resume, self._advance
+            cas, blobs, registry, scheduler, statistics, events, self._resume, self._advance
         )
         cas.busy, cas.on_evicted = scheduler.busy_digests, self._evicted
 

@@ -13,7 +13,6 @@ from blake3 import blake3
 from modelcache.cache.blob import STORED, TABLE, Blob, Read
 from modelcache.cache.blobs import Blobs
 from modelcache.cache.cas import Cas
-from modelcache.cache.chunks import Chunks
 from modelcache.cache.events import Events
 from modelcache.cache.run import Run
 from modelcache.cache.scheduler import Scheduler
@@ -21,6 +20,7 @@ from modelcache.cache.statistics import Statistics
 from modelcache.errors import Corrupt, ModelcacheError, NoRoom, NotFound, Unavailable
 from modelcache.snapshot.digests import CHUNK_SIZE, DIGEST_SIZE
 from modelcache.snapshot.layout import blob_key
+from modelcache.sources.buffers import Chunk
 from modelcache.sources.direct_io import DirectFile
 from modelcache.sources.registry import Registry
 from modelcache.sources.source import Operation, Source
@@ -30,7 +30,6 @@ from modelcache.sources.source import Operation, Source
 class Fetcher:
     cas: Cas
     blobs: Blobs
-    chunks: Chunks
     registry: Registry
     scheduler: Scheduler
     statistics: Statistics
@@ -110,8 +109,6 @@ class _Transfer:
     def __init__(self, fetcher: Fetcher, run: Run) -> None:
         self._fetcher = fetcher
         self._run = run
-        self._chunk = fetcher.chunks.borrow()
-        self.buffer = self._chunk.buffer
 
     @property
     def abandoned(self) -> bool:
@@ -140,13 +137,13 @@ class _ChunkTransfer(_Transfer):
             between = (times[-1] - times[0]) / (len(times) - 1)
             self._fetcher.scheduler.pace.observe(times[0] - began, between)
 
-    def filled(self, length: int) -> None:
-        fetcher, run, chunk = self._fetcher, self._run, self._chunk
+    def filled(self, chunk: Chunk, length: int) -> None:
+        fetcher, run = self._fetcher, self._run
         blob, index = run.blob, run.next
         self._arrivals.append(time.monotonic())
         self._count(length)
         expected = self._digests[(index - run.start) * DIGEST_SIZE :][:DIGEST_SIZE]
-        if blake3(self.buffer[:length]).digest() != expected:
+        if blake3(chunk.buffer[:length]).digest() != expected:
             fetcher.blobs.recheck_table(blob)
             raise Corrupt(
                 f"chunk {index} of blob {blob.spec.blob} in {self._source.store.location} does not "
@@ -169,9 +166,6 @@ class _ChunkTransfer(_Transfer):
         if run.next < run.end:
             if run.superseded:
                 raise _Superseded
-            del chunk, self._chunk
-            self._chunk = fetcher.chunks.borrow()
-            self.buffer = self._chunk.buffer
             self._operation.progressed()
             run.source, self._operation.watched = self._source, self._source.can_hang
 
@@ -211,11 +205,11 @@ class _TableTransfer(_Transfer):
         blob.table = table
         fetcher.resume(fetcher.scheduler.arrived(self._run, TABLE, None, stored=False))
         blob.from_origin |= source.kind == "origin"
-        if fetcher.cas.put(digest, size, table.chunks(self.buffer)):
+        if fetcher.cas.put(digest, size, table.chunks()):
             fetcher.blobs.load_table(blob, replace=True)
 
-    def filled(self, length: int) -> None:
+    def filled(self, chunk: Chunk, length: int) -> None:
         self._run.progress_at = time.monotonic()
         self._operation.progressed()
-        self._hasher.update(self.buffer[:length])
-        self._spool.write(self.buffer[:length])
+        self._hasher.update(chunk.buffer[:length])
+        self._spool.write(chunk.buffer[:length])

@@ -16,11 +16,12 @@ from collections.abc import Callable
 from weakref import WeakSet
 
 from modelcache.cache.blob import CLAIMED, MISSING, STORED, TABLE, Blob, Read, Watcher
-from modelcache.cache.chunks import Chunk, Chunks
+from modelcache.cache.chunks import Chunks
 from modelcache.cache.pace import Pace
 from modelcache.cache.run import Run
 from modelcache.cache.statistics import Statistics
 from modelcache.errors import Corrupt, ModelcacheError, NoRoom, Throttled, Unavailable
+from modelcache.sources.buffers import Chunk
 from modelcache.sources.retry import MISMATCH_ATTEMPTS, backoff
 from modelcache.sources.source import HUNG_SECONDS
 from modelcache.threads import spawn
@@ -49,7 +50,7 @@ class Scheduler:
     ) -> None:
         """`on_ready` gets what became ready with no run to say so. It must not block."""
         self._connections = budget.connections
-        self._spare = max(budget.connections // 5, 2)
+        self._spare = max(budget.connections // 8, 4)
         self._chunks = chunks
         self._statistics = statistics
         self._read_timeout = read_timeout

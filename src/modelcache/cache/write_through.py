@@ -13,7 +13,6 @@ from cachetools import TTLCache
 
 from modelcache.cache.cas import Cas
 from modelcache.cache.catalog import Catalog
-from modelcache.cache.chunks import Chunks
 from modelcache.cache.statistics import Statistics
 from modelcache.errors import Corrupt, ModelcacheError, NoRoom, Unavailable
 from modelcache.snapshot import layout
@@ -36,10 +35,9 @@ _STAGED = re.compile(layout.TEMPORARY + "[0-9a-f]{32}")
 
 class WriteThrough:
     def __init__(
-        self, cas: Cas, chunks: Chunks, registry: Registry, catalog: Catalog, statistics: Statistics
+        self, cas: Cas, registry: Registry, catalog: Catalog, statistics: Statistics
     ) -> None:
         self._cas = cas
-        self._chunks = chunks
         self._registry = registry
         self._catalog = catalog
         self._statistics = statistics
@@ -106,8 +104,8 @@ class WriteThrough:
             self._statistics.written_through_bytes += size
 
     def _verified(self, volume: Source, file: DirectFile, digest: str) -> Iterator[memoryview]:
-        hasher, chunk = blake3(), self._chunks.borrow()
-        for piece in file.chunks(chunk.buffer):
+        hasher = blake3()
+        for piece in file.chunks():
             hasher.update(piece)
             self._progress_at = time.monotonic()
             yield piece

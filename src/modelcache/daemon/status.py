@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from modelcache import host
 from modelcache.cache.node import HOLD_OWNER
 from modelcache.cache.statistics import WAIT_BUCKETS
+from modelcache.sources.buffers import allocated_bytes
 from modelcache.sources.source import Source
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def measure(worker: "Worker") -> dict[str, Any]:
         "budget": {
             "connections": node.budget.connections,
             "connections_in_use": node.content.scheduler.connections_in_use,
-            "buffer_bytes": node.content.chunks.allocated_bytes,
+            "buffer_bytes": allocated_bytes(),
         },
         "cache": {
             "path": node.cas.root,

@@ -58,15 +58,21 @@ class Views:
             case ("private", _):
                 return Folder("/".join(path), id) if (id := catalog.exposed(name) or "") else None
             case ("hub", folder):
-                return Listing(path) if (repo := _repo(folder)) and self._has_repo(repo) else None
+                exists = (repo := _repo(folder)) and self._has_repo(
+                    repo, layout.REFS, layout.COMMITS
+                )
+                return Listing(path) if exists else None
             case ("hub", _, part):
                 return Listing(path) if part in _REPO_PARTS else None
             case ("hub", folder, "refs", *tag):
                 return self._hub_ref(Repo.from_hub_folder(folder), "/".join(tag), path)
             case ("hub", folder, part, _):
                 return self._hub_commit(Repo.from_hub_folder(folder), part, name)
-            case (_, _) | (_, _, _):
+            case (_, _):
                 exists = is_name(name) and catalog.exists(f"{layout.REFS}{'/'.join(path)}/")
+                return Listing(path) if exists else None
+            case (_, _, _):
+                exists = is_name(name) and self._has_repo(Repo(*path), layout.REFS)
                 return Listing(path) if exists else None
             case _:
                 ref = _ref(path)
@@ -83,12 +89,11 @@ class Views:
             return snapshot
         raise Corrupt(f"a ref names snapshot {id}, which no source has")
 
-    def _has_repo(self, repo: Repo) -> bool:
+    def _has_repo(self, repo: Repo, *roots: str) -> bool:
         # Nearly every load goes on to this ref, so asking now saves it a round trip.
         with suppress(Pending, Invalid, Unavailable):
             if self._catalog.pointer(layout.ref_key(Ref(repo))):
                 return True
-        roots = (layout.REFS, layout.COMMITS)
         return any(self._catalog.exists(f"{root}{repo.path}/") for root in roots)
 
     def _hub_ref(self, repo: Repo, tag: str, path: _Path) -> Node | None:

@@ -9,7 +9,7 @@ from modelcache.publish.content import Pieces
 from modelcache.publish.job import Job
 from modelcache.snapshot.digests import CHUNK_SIZE, BlobHasher, BlobSpec
 from modelcache.sources import DirectoryStore, Store
-from modelcache.sources.direct_io import chunk_buffers
+from modelcache.sources.buffers import Chunk
 from modelcache.sources.retry import retrying
 
 _RANGE = 4 * CHUNK_SIZE
@@ -20,25 +20,20 @@ class _Collector:
     abandoned = False
 
     def __init__(self) -> None:
-        self.buffer = chunk_buffers()[0]
         self.chunks: list[bytes] = []
 
-    def filled(self, length: int) -> None:
-        self.chunks.append(bytes(self.buffer[:length]))
+    def filled(self, chunk: Chunk, length: int) -> None:
+        self.chunks.append(bytes(chunk.buffer[:length]))
 
 
 def read_object(store: Store, key: str, size: int) -> Pieces:
     if size <= CHUNK_SIZE:
         yield store.read(key, CHUNK_SIZE)
         return
-    idle: list[_Collector] = []
 
     def fetch(start: int) -> list[bytes]:
-        try:
-            collector = idle.pop()
-        except IndexError:
-            collector = _Collector()
-        chunks = collector.chunks = []
+        collector = _Collector()
+        chunks = collector.chunks
 
         def attempt() -> None:
             offset = start + len(chunks) * CHUNK_SIZE
@@ -47,7 +42,6 @@ def read_object(store: Store, key: str, size: int) -> Pieces:
 
         # A disk that fails once fails again.
         attempt() if isinstance(store, DirectoryStore) else retrying(attempt)
-        idle.append(collector)
         return chunks
 
     with ThreadPoolExecutor(_RANGES_AHEAD, "read") as readers:

@@ -2,22 +2,13 @@
 
 import errno
 import fcntl
-import mmap
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from modelcache.snapshot.digests import CHUNK_SIZE
+from modelcache.sources.buffers import Chunk
 
 BLOCK = 4096
-
-
-def chunk_buffers() -> list[memoryview]:
-    """Two aligned chunk buffers in one huge page, which makes direct I/O much cheaper."""
-    slab = mmap.mmap(-1, 2 * CHUNK_SIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        slab.madvise(mmap.MADV_HUGEPAGE)
-    return [memoryview(slab)[:CHUNK_SIZE], memoryview(slab)[CHUNK_SIZE:]]
 
 
 class DirectFile:
@@ -62,9 +53,10 @@ class DirectFile:
         if not self._direct:
             os.fdatasync(self.fd)
 
-    def chunks(self, buffer: memoryview) -> Iterator[memoryview]:
+    def chunks(self) -> Iterator[memoryview]:
         """The whole file, through one reused buffer."""
-        offset = 0
+        offset, chunk = 0, Chunk()
+        buffer = chunk.buffer
         while length := self.read_into(buffer, offset, len(buffer)):
             yield buffer[:length]
             if length < len(buffer):

@@ -10,6 +10,7 @@ from pathlib import Path
 from modelcache.errors import Conflict, Corrupt, NotFound, Unavailable
 from modelcache.snapshot import layout
 from modelcache.snapshot.digests import CHUNK_SIZE
+from modelcache.sources.buffers import Chunk
 from modelcache.sources.direct_io import DirectFile, sync_directory
 from modelcache.sources.store import Entry, Receiver, Store, TooLarge
 
@@ -42,9 +43,11 @@ class DirectoryStore(Store):
             file = DirectFile(path)
             for start in range(offset, offset + length, CHUNK_SIZE):
                 wanted = min(CHUNK_SIZE, offset + length - start)
-                if file.read_into(receiver.buffer, start, wanted) < wanted:
+                chunk = Chunk()
+                if file.read_into(chunk.buffer, start, wanted) < wanted:
                     raise Corrupt(f"{path} is too short")
-                receiver.filled(wanted)
+                receiver.filled(chunk, wanted)
+                del chunk
                 if receiver.abandoned:
                     return
 

@@ -1,98 +1,209 @@
-"""GETs on libcurl, which decrypts TLS at about half the CPU cost of Python's `ssl`."""
+"""GETs on libcurl, which decrypts TLS at about half the CPU cost of Python's `ssl`.
 
+libcurl calls back for every 16 KiB. With a thread for each connection, handing the GIL around for
+that costs more than the transfer does. So one thread drives every connection, and hands what takes
+time back to the thread that made the request.
+"""
+
+import functools
+import os
+import select
 import socket
+import threading
+import time
+from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
 import pycurl
 
 from modelcache.errors import Unavailable
 from modelcache.sources.retry import CONNECT_SECONDS, STALL_SECONDS
-from modelcache.tiers import SOCKET_BUFFER
+from modelcache.threads import spawn
+from modelcache.tiers import HANDED_OVER_CHUNKS, SOCKET_BUFFER
 
 _TRICKLE_BYTES_PER_SECOND = 4096
 _ERROR_BODY_LIMIT = 4096
+_SWEEP_SECONDS = 0.05
+# When many bodies stream in, letting them gather for this long saves most wake-ups.
+_GATHER_SECONDS, _GATHER_FROM = 0.002, 8
 
 Sink = Callable[[memoryview], int | None]
-"""Takes the next piece of a body. Returning 0 ends the transfer early."""
+"""Takes the next piece of a body, and must not block. Returning 0 ends the transfer early."""
 
 
 class Response:
-    def __init__(self) -> None:
+    def __init__(
+        self, sink_for: Callable[["Response"], Sink], unwanted: Callable[[], bool]
+    ) -> None:
         self.status = 0
         self.headers: dict[str, str] = {}
         self.error_body = b""
+        self.unwanted = unwanted
+        self.failure: BaseException | None = None
+        self.inbox: SimpleQueue[tuple[Callable[[], None], bool] | None] = SimpleQueue()
+        self._sink_for = sink_for
+        self._sink: Sink = self._start
 
+    def hand_over(self, work: Callable[[], None], more_follows: bool) -> None:
+        """Run `work` in the requesting thread. If too much waits already, the network does too."""
+        if more_follows:
+            _network().room.acquire()
+        self.inbox.put((work, more_follows))
 
-class HttpClient:
-    """A pool of connections, as wide as its callers are many."""
+    def on_header(self, line: bytes) -> None:
+        name, _, value = line.decode("latin-1").partition(":")
+        if name.startswith("HTTP/"):
+            self.status = int(name.split()[1])
+        else:
+            self.headers[name.lower()] = value.strip()
 
-    def __init__(self, ca_bundle: str) -> None:
-        self._ca_bundle = ca_bundle
-        self._idle: list[pycurl.Curl] = []
-
-    def _connection(self) -> pycurl.Curl:
+    def on_body(self, piece: memoryview) -> int | None:
         try:
-            return self._idle.pop()
-        except IndexError:
-            curl = pycurl.Curl()
-        curl.setopt(pycurl.NOSIGNAL, True)
-        curl.setopt(pycurl.PATH_AS_IS, True)
-        curl.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)
-        curl.setopt(pycurl.CAINFO, self._ca_bundle)
-        curl.setopt(pycurl.BUFFERSIZE, 128 << 10)
-        curl.setopt(pycurl.CONNECTTIMEOUT, CONNECT_SECONDS)
-        curl.setopt(pycurl.LOW_SPEED_LIMIT, _TRICKLE_BYTES_PER_SECOND)
-        curl.setopt(pycurl.LOW_SPEED_TIME, STALL_SECONDS)
-        curl.setopt(pycurl.SOCKOPTFUNCTION, _bound_socket_buffer)
-        return curl
+            return self._sink(piece)
+        except Exception as error:  # pycurl would print it and carry on
+            self.failure = error
+            return 0
 
-    def get(
-        self, url: str, headers: Mapping[str, str], sink_for: Callable[[Response], Sink]
-    ) -> Response:
-        """Send a GET. On success the body goes to the sink that `sink_for` makes for it."""
-        response = Response()
-        sink: Sink | None = None
-        raised: BaseException | None = None
+    def _start(self, piece: memoryview) -> int | None:
+        self._sink = self._sink_for(self) if self.status in (200, 206) else self._keep_error_body
+        return self._sink(piece)
 
-        def on_header(line: bytes) -> None:
-            name, _, value = line.decode("latin-1").partition(":")
-            if name.startswith("HTTP/"):
-                response.status = int(name.split()[1])
-            else:
-                response.headers[name.lower()] = value.strip()
+    def _keep_error_body(self, piece: memoryview) -> int | None:
+        self.error_body += piece
+        return 0 if len(self.error_body) > _ERROR_BODY_LIMIT else None
 
-        def on_error_body(piece: memoryview) -> int | None:
-            response.error_body += piece
-            return 0 if len(response.error_body) > _ERROR_BODY_LIMIT else None
+    def end(self) -> None:
+        del self._sink, self._sink_for  # or a cycle would hold their buffers until a collection
+        self.inbox.put(None)
 
-        def on_body(piece: memoryview) -> int | None:
-            nonlocal sink, raised
-            try:
-                if sink is None:
-                    sink = sink_for(response) if response.status in (200, 206) else on_error_body
-                return sink(piece)
-            except BaseException as error:  # pycurl would print it and carry on
-                raised = error
-                return 0
 
-        curl = self._connection()
-        curl.setopt(pycurl.URL, url)
-        curl.setopt(pycurl.HTTPHEADER, [f"{name}: {value}" for name, value in headers.items()])
-        curl.setopt(pycurl.HEADERFUNCTION, on_header)
-        curl.setopt(pycurl.WRITEFUNCTION, on_body, use_memoryview=True)
+def get(url: str, headers: Mapping[str, str], ca_bundle: str, response: Response) -> None:
+    """Send a GET, and do the work that its sink hands over until it has ended."""
+    curl, network = pycurl.Curl(), _network()
+    curl.setopt(pycurl.URL, url)
+    curl.setopt(pycurl.HTTPHEADER, [f"{name}: {value}" for name, value in headers.items()])
+    curl.setopt(pycurl.NOSIGNAL, True)
+    curl.setopt(pycurl.PATH_AS_IS, True)
+    curl.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)
+    curl.setopt(pycurl.CAINFO, ca_bundle)
+    curl.unsetopt(pycurl.CAPATH)  # with one, each connection parses the bundle again
+    curl.setopt(pycurl.BUFFERSIZE, 256 << 10)
+    curl.setopt(pycurl.CONNECTTIMEOUT, CONNECT_SECONDS)
+    curl.setopt(pycurl.LOW_SPEED_LIMIT, _TRICKLE_BYTES_PER_SECOND)
+    curl.setopt(pycurl.LOW_SPEED_TIME, STALL_SECONDS)
+    curl.setopt(pycurl.SOCKOPTFUNCTION, _bound_socket_buffer)
+    curl.setopt(pycurl.HEADERFUNCTION, response.on_header)
+    curl.setopt(pycurl.WRITEFUNCTION, response.on_body, use_memoryview=True)
+    network.start(curl, response)
+    raised: BaseException | None = None
+    while True:
+        holds_room = False
         try:
-            curl.perform()
-        except pycurl.error as error:
-            if raised:
-                raise raised from None
-            if error.args[0] != pycurl.E_WRITE_ERROR:
-                raise Unavailable(error.args[1]) from None
+            if (job := response.inbox.get()) is None:
+                break
+            work, holds_room = job
+            if raised is None:
+                work()
+        except BaseException as error:
+            raised = raised or error
+            response.unwanted = lambda: True
         finally:
-            sink = raised = None
-            curl.unsetopt(pycurl.WRITEFUNCTION)
-            self._idle.append(curl)
-        return response
+            work = job = None  # type: ignore[assignment]
+            if holds_room:
+                network.room.release()
+    try:
+        if raised := raised or response.failure:
+            raise raised
+    finally:
+        raised = response.failure = None
+
+
+class _Network:
+    def __init__(self) -> None:
+        self.room = threading.Semaphore(HANDED_OVER_CHUNKS)
+        self._new: deque[tuple[pycurl.Curl, Response]] = deque()
+        self._running: dict[pycurl.Curl, Response] = {}
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
+        self._poll = select.epoll()
+        self._poll.register(self._bell, select.EPOLLIN)
+        self._timer: float | None = None
+        self._multi = pycurl.CurlMulti()
+        self._multi.setopt(pycurl.M_MAXCONNECTS, 1024)
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch)
+        self._multi.setopt(pycurl.M_TIMERFUNCTION, self._set_timer)
+        spawn("network", self._run)
+
+    def start(self, curl: pycurl.Curl, response: Response) -> None:
+        self._new.append((curl, response))
+        os.eventfd_write(self._bell, 1)
+
+    def _watch(self, what: int, fd: int, *_: Any) -> None:
+        with suppress(OSError):
+            self._poll.unregister(fd)
+        if what != pycurl.POLL_REMOVE:
+            reads, writes = what & pycurl.POLL_IN, what & pycurl.POLL_OUT
+            self._poll.register(fd, (reads and select.EPOLLIN) | (writes and select.EPOLLOUT))
+
+    def _set_timer(self, milliseconds: int) -> None:
+        self._timer = None if milliseconds < 0 else time.monotonic() + milliseconds / 1000
+
+    def _run(self) -> None:
+        swept_at = 0.0
+        while True:
+            began = time.monotonic()
+            try:
+                self._turn()
+                if began - swept_at > _SWEEP_SECONDS:
+                    swept_at = began
+                    for curl in [c for c, response in self._running.items() if response.unwanted()]:
+                        self._finish(curl)
+            except (pycurl.error, OSError) as error:
+                for curl in list(self._running):
+                    self._finish(curl, str(error))
+            if len(self._running) >= _GATHER_FROM:
+                time.sleep(max(began + _GATHER_SECONDS - time.monotonic(), 0))
+
+    def _turn(self) -> None:
+        wait = _SWEEP_SECONDS if self._running else 60
+        if self._timer is not None:
+            wait = min(max(self._timer - time.monotonic(), 0), wait)
+        for fd, _ in self._poll.poll(wait):
+            if fd == self._bell:
+                os.eventfd_read(fd)
+            else:
+                self._multi.socket_action(fd, 0)
+        while self._new:
+            curl, self._running[curl] = self._new.popleft()
+            self._multi.add_handle(curl)
+        if self._timer is not None and self._timer <= time.monotonic():
+            self._timer = None
+            self._multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
+        _, succeeded, failed = self._multi.info_read()
+        for curl in succeeded:
+            self._finish(curl)
+        for curl, code, message in failed:
+            self._finish(curl, None if code == pycurl.E_WRITE_ERROR else message or f"error {code}")
+
+    def _finish(self, curl: pycurl.Curl, fault: str | None = None) -> None:
+        response = self._running.pop(curl)
+        with suppress(pycurl.error):
+            self._multi.remove_handle(curl)
+            curl.close()
+        if fault:
+            response.failure = response.failure or Unavailable(fault)
+        response.end()
+
+
+_starting = threading.Lock()
+_network_of = functools.cache(lambda pid: _Network())
+
+
+def _network() -> _Network:
+    with _starting:
+        return _network_of(os.getpid())  # a forked child has none of its parent's threads
 
 
 def _bound_socket_buffer(fd: Any, _purpose: int) -> int:

@@ -1,5 +1,6 @@
 """A store in an S3 or R2 bucket."""
 
+import functools
 import io
 import threading
 import time
@@ -9,7 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from modelcache.errors import Conflict, Corrupt, Denied, Invalid, NotFound, Unavailable
 from modelcache.snapshot.digests import CHUNK_SIZE
-from modelcache.sources.http import HttpClient, Response, Sink
+from modelcache.sources import http
+from modelcache.sources.buffers import Chunk
+from modelcache.sources.http import Response, Sink
 from modelcache.sources.retry import retrying
 from modelcache.sources.store import Entry, Receiver, Store, TooLarge
 
@@ -32,11 +35,11 @@ class S3Store(Store):
         self._endpoint_url = endpoint_url
         self._region = "auto" if scheme == "r2" else None
         self._lock = threading.Lock()
-        self._connected: tuple[Session, HttpClient] | None = None
+        self._connected: Session | None = None
         self._connected_at = 0.0
 
     @contextmanager
-    def _session(self, key: str) -> Iterator[tuple["Session", HttpClient]]:
+    def _session(self, key: str) -> Iterator["Session"]:
         # boto3 takes half a second to import, which a restarted worker's warm readers are spared.
         from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
         from botocore.parsers import ResponseParserError
@@ -48,8 +51,7 @@ class S3Store(Store):
             try:
                 with self._lock:
                     if self._connected is None:
-                        session = Session(self.bucket, self._endpoint_url, self._region)
-                        self._connected = session, HttpClient(session.ca_bundle)
+                        self._connected = Session(self.bucket, self._endpoint_url, self._region)
                         self._connected_at = time.monotonic()
                     connected = self._connected
                 yield connected
@@ -71,23 +73,21 @@ class S3Store(Store):
         """Make one boto3 request about `key`, under the retry policy."""
 
         def attempt() -> T:
-            with self._session(key) as (session, _):
+            with self._session(key) as session:
                 return request(session.client)
 
         return retrying(attempt)
 
-    def _get(
-        self, key: str, headers: Mapping[str, str], sink_for: Callable[[Response], Sink]
-    ) -> Response:
+    def _get(self, key: str, headers: Mapping[str, str], response: Response) -> Response:
         from modelcache.sources.s3_session import classify, error_code
 
         what = f"{self.location}/{key}"
-        with self._session(key) as (session, http):
+        with self._session(key) as session:
             try:
-                response = http.get(*session.sign_get(self.prefix + key, headers), sink_for)
+                http.get(*session.sign_get(self.prefix + key, headers), session.ca_bundle, response)
             except Unavailable as error:
                 raise Unavailable(f"{what}: {error}") from None
-            if response.status in (200, 206):
+            if response.status in (200, 206) or response.unwanted():
                 return response
             if response.status == 416:
                 raise Corrupt(f"{what} is too short")
@@ -98,8 +98,15 @@ class S3Store(Store):
 
     def stream(self, key: str, offset: int, length: int, receiver: Receiver) -> None:
         body = _RangeBody(offset, length, receiver)
-        response = self._get(key, {"Range": f"bytes={offset}-{offset + length - 1}"}, body.start)
-        if body.remaining and not receiver.abandoned:
+        abandoned = False
+
+        def unwanted() -> bool:
+            nonlocal abandoned
+            return (abandoned := abandoned or receiver.abandoned)
+
+        headers = {"Range": f"bytes={offset}-{offset + length - 1}"}
+        response = self._get(key, headers, Response(body.start, unwanted))
+        if body.remaining and not abandoned:
             if response.status == 206:
                 size = response.headers.get("content-range", "").rpartition("/")[2]
             else:
@@ -125,7 +132,7 @@ class S3Store(Store):
                     check(int(announced))
                 return collect
 
-            response = self._get(key, {}, start)
+            response = self._get(key, {}, Response(start, lambda: False))
             return body.getvalue(), response.headers.get("etag", "")
 
         return retrying(attempt)
@@ -214,38 +221,45 @@ class S3Store(Store):
 
 
 class _RangeBody:
-    """Cuts a response body into a receiver's chunks."""
+    """Cuts a response body into chunks. A buffer is borrowed only once its first byte has come."""
 
     def __init__(self, offset: int, length: int, receiver: Receiver) -> None:
         self.remaining = length
         self._offset = offset
         self._receiver = receiver
-        self._position = 0
-        self._skip = 0
+        self._chunk: Chunk | None = None
+        self._position = self._wanted = self._skip = 0
 
     def start(self, response: Response) -> Sink:
         if response.status == 200:  # a proxy ignored Range
             self._skip = self._offset
-        return self._write
 
-    def _write(self, piece: memoryview) -> int | None:
-        receiver = self._receiver
-        if receiver.abandoned:
-            return 0
-        if self._skip:
-            skipped = min(self._skip, len(piece))
-            self._skip -= skipped
-            piece = piece[skipped:]
+        def write(piece: memoryview) -> int | None:
+            end = self._position + len(piece)
+            if end < self._wanted and self._chunk:
+                self._chunk.buffer[self._position : end] = piece
+                self._position = end
+                return None
+            return self._write_across_an_edge(piece, response)
+
+        return write
+
+    def _write_across_an_edge(self, piece: memoryview, response: Response) -> int | None:
+        skipped = min(self._skip, len(piece))
+        self._skip -= skipped
+        piece = piece[skipped:]
         while piece:
             if not self.remaining:
                 return 0
-            wanted = min(CHUNK_SIZE, self.remaining)
-            head = piece[: wanted - self._position]
+            if self._chunk is None:
+                self._chunk, self._wanted = Chunk(), min(CHUNK_SIZE, self.remaining)
+            head = piece[: self._wanted - self._position]
             piece = piece[len(head) :]
-            receiver.buffer[self._position : self._position + len(head)] = head
+            self._chunk.buffer[self._position : self._position + len(head)] = head
             self._position += len(head)
-            if self._position == wanted:
-                self._position = 0
-                self.remaining -= wanted
-                receiver.filled(wanted)
+            if self._position == self._wanted:
+                self.remaining -= self._wanted
+                filled = functools.partial(self._receiver.filled, self._chunk, self._wanted)
+                self._chunk, self._position = None, 0
+                response.hand_over(filled, more_follows=self.remaining > 0)
         return None

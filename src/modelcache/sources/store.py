@@ -15,6 +15,7 @@ from modelcache.snapshot import layout
 from modelcache.snapshot.digests import digest_of
 from modelcache.snapshot.manifest import MAX_MANIFEST_BYTES, Manifest
 from modelcache.snapshot.refs import MAX_POINTER_BYTES, decode_pointer
+from modelcache.sources.buffers import Chunk
 from modelcache.sources.retry import MISMATCH_ATTEMPTS
 
 T = TypeVar("T")
@@ -33,15 +34,12 @@ class Entry(NamedTuple):
 class Receiver(Protocol):
     """Takes a range of an object, one chunk at a time, without a copy in between."""
 
-    buffer: memoryview
-    """Where the next chunk goes: page-aligned and one chunk long."""
-
     @property
     def abandoned(self) -> bool:
         """Once true, `stream` returns without the rest, which is no fault of the store's."""
 
-    def filled(self, length: int) -> None:
-        """`buffer` is full, or holds the end of the range. This may replace it, or raise."""
+    def filled(self, chunk: Chunk, length: int) -> None:
+        """The next chunk, or the end of the range. This may keep it, or raise."""
 
 
 class Store(ABC):
