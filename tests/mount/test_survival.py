@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from modelcache.daemon.supervisor import HANG_SECONDS
 from modelcache.host import mount_at
 from modelcache.keeper import protocol
 from support import MIB, REPO, blob_path, cli_error, noise, require, wait_until, write_tree
@@ -142,6 +143,19 @@ def test_mount_restarts_its_keeper_and_a_hung_worker(mount):
     wait_until(lambda: mount.status()["keeper_pid"] not in (keeper, None), timeout=120)
     mount.restart_worker(signal.SIGSTOP)
     assert path.read_bytes() == b"content"
+
+
+def test_a_pause_of_all_three_processes_is_not_taken_for_a_hang(mount):
+    mount.start()
+    children = [mount.keeper_pid, mount.worker_pid]
+    for pid in (*children, mount.process.pid):
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(HANG_SECONDS + 1)
+    for pid in (mount.process.pid, *children):
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(0.5)
+    assert [mount.keeper_pid, mount.worker_pid] == children
+    assert mount.status()["healthy"]
 
 
 def test_sigterm_unmounts_even_while_a_file_is_open(mount):

@@ -2,7 +2,7 @@
 
 An object store limits each connection, so more connections mean more speed until the link or
 the CPU is full. From there on they only share it, and the rate of each falls. Width therefore
-grows while a connection keeps most of the best rate seen, and shrinks when it does not.
+grows while a connection keeps a third of the best rate seen, and shrinks when it does not.
 """
 
 from modelcache.snapshot.digests import CHUNK_SIZE
@@ -44,7 +44,8 @@ class Pace:
         latency = max(first_chunk_seconds - chunk_seconds, 0)
         self._latency += _SMOOTHING * (latency - self._latency)
         self._chunk_seconds += _SMOOTHING * (chunk_seconds - self._chunk_seconds)
-        # The best is slowly forgotten, since it may have come from another source.
-        self._best_chunk_seconds = min(self._best_chunk_seconds * 1.002, self._chunk_seconds)
-        self._width += 1 if self._chunk_seconds < 2 * self._best_chunk_seconds else -0.25
+        # If even the fewest connections are slow, it is not we who slow them: the best is stale.
+        doubt = 1.05 if self._width <= _MIN_WIDTH else 1
+        self._best_chunk_seconds = min(self._best_chunk_seconds * doubt, self._chunk_seconds)
+        self._width += 1 if self._chunk_seconds < 3 * self._best_chunk_seconds else -0.25
         self._width = min(max(self._width, _MIN_WIDTH), self._max_width)

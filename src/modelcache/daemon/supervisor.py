@@ -37,7 +37,7 @@ class _Child:
         self.process: subprocess.Popen[bytes] | None = None
         self.ever_ready = False
         self._failures = 0
-        self._start_at = self._heard_by = 0.0
+        self._start_at = self._heard_by = self._polled_at = 0.0
 
     def start_if_due(self) -> None:
         if self.process is None and time.monotonic() >= self._start_at:
@@ -49,7 +49,7 @@ class _Child:
                 process_group=0,  # Ctrl-C comes to us alone, and we stop them in order
                 preexec_fn=_end_with_parent,
             )
-            self._start_at = time.monotonic()
+            self._start_at = self._polled_at = time.monotonic()
             self._heard_by = self._start_at + _START_SECONDS
             if self._expendable:
                 with suppress(OSError):
@@ -63,7 +63,11 @@ class _Child:
                 self._heard_by = time.monotonic() + HANG_SECONDS
         if self.process is None:
             return None
-        if time.monotonic() > self._heard_by:
+        # Time in which we did not run either, as in a frozen cgroup, is no sign of a hang.
+        now = time.monotonic()
+        self._heard_by += max(now - self._polled_at - 2 * _TICK_SECONDS, 0)
+        self._polled_at = now
+        if now > self._heard_by:
             log.error("the %s hangs; killing it", self.name)
             self.process.kill()
             self._heard_by = float("inf")
