@@ -87,7 +87,7 @@ def allowances(models):
     return {
         "threads": budget.connections + 12,
         "sockets": sockets,
-        "other descriptors": 2 * sockets,  # libcurl's wake-up pair for each connection
+        "other descriptors": 8,  # the network thread's, which starts with the first request
         "cache files": 2 * files,
         "buffers": budget.connections + budget.disk_readers + 2 * budget.recent_chunks + 4,
     }

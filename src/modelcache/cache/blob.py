@@ -53,7 +53,8 @@ class Blob:
         self.failing_since: float | None = None
         self.retry_at = 0.0
         self.mismatches: dict[int, int] = {}
-        self.error: ModelcacheError | None = None
+        self.error: str | None = None
+        """The last failure, as text: its traceback would keep files and buffers alive."""
         self.timed_out_at = 0.0
         self.refusal: ModelcacheError | None = None
         self.no_room_until = 0.0

@@ -51,8 +51,8 @@ class Fetcher:
             transfer = _ChunkTransfer(self, run, digests, keep)
         try:
             return self._try_sources(run, transfer)
-        except NoRoom as error:
-            return error
+        except NoRoom:
+            return _no_room(blob)
         finally:
             if blob.spec.table and not blob.whole and run.next > max(run.start, 0):
                 done = min(blob.count(STORED) * CHUNK_SIZE, blob.spec.size)

@@ -321,7 +321,7 @@ class Scheduler:
     def _is_final(self, run: Run, error: ModelcacheError) -> bool:
         """Either give up on the run's next chunk, or set when to try it again."""
         blob, now = run.blob, time.monotonic()
-        blob.error = error
+        blob.error = str(error)
         if isinstance(error, Corrupt):
             blob.mismatches[run.next] = blob.mismatches.get(run.next, 0) + 1
             if blob.mismatches[run.next] >= MISMATCH_ATTEMPTS:
