@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelcache.daemon.client import Client, Progress
-from modelcache.errors import ModelcacheError
 from modelcache.settings import load_settings
+from modelcache.warning import warn_on_failure
 
 if TYPE_CHECKING:
     from modelcache.cache.pull import Pulled
@@ -58,7 +58,7 @@ def pinned(
 
     def renew() -> None:
         while not ended.wait(lease / 3):
-            with _warning(f"cannot renew the pin of {ref}"):
+            with warn_on_failure(log, f"cannot renew the pin of {ref}"):
                 client.pin(snapshot, owner, lease, wait=False)
 
     renewer = threading.Thread(target=renew, name="modelcache-pin", daemon=True)
@@ -69,16 +69,8 @@ def pinned(
     finally:
         ended.set()
         renewer.join()
-        with _warning(f"the pin of {ref} is left to lapse"):
+        with warn_on_failure(log, f"the pin of {ref} is left to lapse"):
             client.unpin(snapshot, owner)
-
-
-@contextmanager
-def _warning(what: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelcacheError as error:
-        log.warning("%s: %s", what, error)
 
 
 def pull(

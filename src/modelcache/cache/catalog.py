@@ -229,7 +229,7 @@ class Catalog:
                 pass
             except (Unavailable, Corrupt, Invalid) as error:
                 # A copy without the traceback, which would keep the manifest in memory.
-                failure = type(error)(*error.args)
+                failure = error.bare()
                 log.warning("%s", failure)
         if failure:
             raise failure

@@ -234,7 +234,7 @@ class Content:
             except Empty:
                 return 0
             if error:
-                raise type(error)(*error.args)
+                raise error.bare()
             return 1
 
         for spec in specs:

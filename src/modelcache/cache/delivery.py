@@ -144,7 +144,7 @@ class Delivery:
     ) -> None:
         """Runs in whichever thread has the chunk, and must not raise there."""
         if isinstance(result, ModelcacheError):
-            return self._outcomes.put(type(result)(*result.args))
+            return self._outcomes.put(result.bare())
         try:
             (chunk,) = result
             output.file.write_from(chunk, offset, len(chunk))

@@ -74,10 +74,9 @@ class Fetcher:
                 if source.kind == "volume" and source.id not in run.blob.bad_volumes:
                     run.blob.bad_volumes.add(source.id)
                     self.scheduler.want(run.blob)  # only a whole copy can repair it
-                errors.append(type(error)(*error.args))
+                errors.append(error.bare())
             except (NotFound, Unavailable) as error:
-                # A copy without the traceback, which would keep this thread's buffer alive.
-                errors.append(type(error)(*error.args))
+                errors.append(error.bare())
             finally:
                 run.source = None
             if run.next >= run.end or run.superseded:

@@ -5,7 +5,6 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from modelcache import host
@@ -18,7 +17,7 @@ from modelcache.cache.ledger import Item, Ledger
 from modelcache.cache.pins import Pin, Pins
 from modelcache.cache.questions import blocking
 from modelcache.cache.state import State
-from modelcache.errors import Conflict, Corrupt, Invalid, ModelcacheError, NoRoom, NotFound
+from modelcache.errors import Conflict, Corrupt, Invalid, NoRoom, NotFound
 from modelcache.settings import Settings, parse_size
 from modelcache.snapshot import layout
 from modelcache.snapshot.digests import BlobSpec, is_digest
@@ -26,6 +25,7 @@ from modelcache.snapshot.refs import Ref, parse_target
 from modelcache.sources.registry import Registry
 from modelcache.threads import repeat
 from modelcache.tiers import Budget, cap_for
+from modelcache.warning import warn_on_failure
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ class Node:
     def _keep_pins_local(self) -> None:
         """Declared pins follow their refs, and every pin is filled again if it was lost."""
         for name, target in self._declared.items():
-            with _logging_failure(f"cannot pin {name}"):
+            with warn_on_failure(log, f"cannot pin {name}"):
                 pin = Pin(name, SETTINGS_OWNER, self.resolve(target).id)
                 if pin not in self.pins.all():
                     self.pins.add(pin)
@@ -124,7 +124,7 @@ class Node:
             snapshot = self.index.find(pin.snapshot)
             wanted = snapshot and not pin.owner.startswith(HOLD_OWNER)
             if snapshot and wanted and not self.index.usage(snapshot.serial).complete:
-                with _logging_failure(f"cannot fill the pin of {pin.target}"):
+                with warn_on_failure(log, f"cannot fill the pin of {pin.target}"):
                     self.fill(snapshot, pin.target)
 
     def resolve(self, target: Ref | str) -> Snapshot:
@@ -252,11 +252,3 @@ def _check_owner(owner: str) -> None:
         raise Invalid(f"the pins of {owner!r} follow the `pin` setting; change that instead")
     if owner.startswith(HOLD_OWNER) or not owner.isprintable():
         raise Invalid(f"{owner!r} cannot own a pin; give another --owner")
-
-
-@contextmanager
-def _logging_failure(what: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelcacheError as error:
-        log.warning("%s: %s", what, error)

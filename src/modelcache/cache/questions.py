@@ -58,7 +58,7 @@ class Question:
         if not self.future.done():
             raise Pending(self.future)
         if self.error:
-            raise type(self.error)(*self.error.args)
+            raise self.error.bare()
         return self.value
 
 
@@ -102,7 +102,7 @@ class Questions:
             question.value = find(question)
             self._progress_at = time.monotonic()
         except ModelcacheError as error:
-            question.error = type(error)(*error.args)
+            question.error = error.bare()
         except Exception as bug:
             question.error = Unavailable(repr(bug))
             raise

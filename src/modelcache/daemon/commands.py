@@ -103,7 +103,7 @@ class Commands:
                 owners = await self._on_disk(node.pins.on, snapshot.id)
                 fill = None if owners else fill
         if fill.error:
-            raise type(fill.error)(*fill.error.args)
+            raise fill.error.bare()
         return await self._describe(snapshot, pin.target)
 
     async def unpin(self, request: messages.Unpin, _: Emit) -> Json:
