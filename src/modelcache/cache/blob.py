@@ -14,6 +14,9 @@ MISSING, CLAIMED, STORED = 0, 1, 2
 TABLE = -1
 """The index under which a blob's chunk table is waited for and fetched, like one more chunk."""
 
+# Threads reorder a reader's requests a little. One tensor's faults make three readahead windows.
+_NEAR_CHUNKS, _STEADY_READS = 8, 64
+
 Answer = Callable[[list[memoryview] | ModelcacheError], None]
 """Gets the bytes, which are valid during the call only, or the reason that there are none."""
 
@@ -41,6 +44,9 @@ class Blob:
         """The missing chunks that readers wait for, oldest first."""
         self.misses: set[int] = set()
         self.cursor = 0
+        """Where speculation goes on from."""
+        self.last_read = 0
+        self._streak = 0
         self.snapshot = ""
         self.wanted = False
         self.hot = False
@@ -61,6 +67,9 @@ class Blob:
         self.finishing = False
         self.from_origin = False
         self.bad_volumes: set[int] = set()
+        self.absent_until: dict[int, float] = {}
+        """By source id."""
+        self.recorded_at = 0.0
 
     @property
     def needs_table(self) -> bool:
@@ -77,8 +86,17 @@ class Blob:
     def count(self, state: int) -> int:
         return self.chunks.count(state, 0, TABLE)
 
+    def note_read(self, index: int) -> None:
+        """Speculation follows only a reader that keeps going.
+
+        One that jumps would wait behind a long run each time, for chunks that demand gets at once.
+        """
+        self._streak = self._streak + 1 if abs(index - self.last_read) <= _NEAR_CHUNKS else 0
+        self.last_read = index
+        if not self.hot or self._streak > _STEADY_READS:
+            self.cursor = index
+
     def next_missing(self) -> int | None:
-        """The first missing chunk from where a reader last was, wrapping around."""
         index = self.chunks.find(MISSING, self.cursor, TABLE)
         if index < 0:
             index = self.chunks.find(MISSING, 0, self.cursor)

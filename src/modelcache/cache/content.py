@@ -112,11 +112,11 @@ class Content:
         blob = read.blob
         with self.scheduler.lock:
             blob.snapshot = place.snapshot
+            blob.note_read(read.indexes[0])
             missed = [index for index in read.indexes if blob.chunks[index] != STORED]
             if blob.hot or not missed or time.monotonic() < blob.no_room_until or blob.refusal:
                 return
             blob.misses.update(missed)
-            blob.cursor = missed[0]
             past_a_peek = len(blob.misses) > self._peek_chunks
             if not (past_a_peek or blob.wanted or len(blob.misses) == blob.spec.chunks):
                 return

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
-from modelcache.cache.blob import STORED, TABLE, Blob, Read
+from modelcache.cache.blob import CLAIMED, STORED, TABLE, Blob, Read
 from modelcache.cache.blobs import Blobs
 from modelcache.cache.cas import Cas
 from modelcache.cache.events import Events
@@ -24,6 +24,9 @@ from modelcache.sources.buffers import Chunk
 from modelcache.sources.direct_io import DirectFile
 from modelcache.sources.registry import Registry
 from modelcache.sources.source import Operation, Source
+
+_PROGRESS_SECONDS = 0.1
+_ABSENCE_SECONDS = 1
 
 
 @dataclass
@@ -55,13 +58,22 @@ class Fetcher:
             return _no_room(blob)
         finally:
             if blob.spec.table and not blob.whole and run.next > max(run.start, 0):
-                done = min(blob.count(STORED) * CHUNK_SIZE, blob.spec.size)
-                self.cas.ledger.progress(blob.spec.key, done)
+                self._record_progress(blob)
             self.progressed(blob)
 
+    def _record_progress(self, blob: Blob) -> None:
+        now = time.monotonic()
+        if now - blob.recorded_at > _PROGRESS_SECONDS or not blob.count(CLAIMED):
+            blob.recorded_at = now
+            done = min(blob.count(STORED) * CHUNK_SIZE, blob.spec.size)
+            self.cas.ledger.progress(blob.spec.key, done)
+
     def _try_sources(self, run: Run, transfer: "_Transfer") -> ModelcacheError | None:
-        errors: list[ModelcacheError] = []
-        for source in self.registry.fill_order():
+        failures: dict[Source, ModelcacheError] = {}
+        sources, now = self.registry.fill_order(), time.monotonic()
+        absent_until = run.blob.absent_until if run.start != TABLE else {}
+        # One that has just lacked the blob goes last, or every run would wait to hear that again.
+        for source in sorted(sources, key=lambda source: absent_until.get(source.id, 0) > now):
             try:
                 with source.reading() as operation:
                     run.source, run.progress_at = source, time.monotonic()
@@ -74,13 +86,16 @@ class Fetcher:
                 if source.kind == "volume" and source.id not in run.blob.bad_volumes:
                     run.blob.bad_volumes.add(source.id)
                     self.scheduler.want(run.blob)  # only a whole copy can repair it
-                errors.append(error.bare())
+                failures[source] = error.bare()
             except (NotFound, Unavailable) as error:
-                errors.append(error.bare())
+                failures[source] = error.bare()
+                if isinstance(error, NotFound):
+                    absent_until[source.id] = now + _ABSENCE_SECONDS
             finally:
                 run.source = None
             if run.next >= run.end or run.superseded:
                 return None
+        errors = [failures[source] for source in sources]
         if not self.registry.active("origin"):
             errors.append(Unavailable("no origin is in use"))
         # While any source has not answered, a good copy may yet turn up.

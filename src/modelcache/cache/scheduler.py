@@ -1,23 +1,18 @@
-"""Decides which chunks are fetched next. It does no I/O, and one lock covers all of it.
+"""Makes reads wait for their chunks, and gives the backlog's runs to fetchers until they come.
 
-Loaders map a file and touch its tensors out of order, from many threads, so there is no stream
-to detect. There are two kinds of work instead. *Demand* is a chunk that a reader waits for: it
-always goes first, and some connections are kept free for it. *Speculation* is the rest of a blob
-that is wanted whole: snapshots take turns, and within one the blobs being read go first.
-
-A chunk is claimed by one run at a time, so any number of readers cause one fetch.
+It also decides what a failure means, and issues again what has stalled. It does no I/O, and one
+lock covers all of it.
 """
 
 import logging
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from weakref import WeakSet
 
+from modelcache.cache.backlog import Backlog
 from modelcache.cache.blob import CLAIMED, MISSING, STORED, TABLE, Blob, Read, Watcher
 from modelcache.cache.chunks import Chunks
-from modelcache.cache.pace import Pace
 from modelcache.cache.run import Run
 from modelcache.cache.statistics import Statistics
 from modelcache.errors import Corrupt, ModelcacheError, NoRoom, Throttled, Unavailable
@@ -50,22 +45,18 @@ class Scheduler:
     ) -> None:
         """`on_ready` gets what became ready with no run to say so. It must not block."""
         self._connections = budget.connections
-        self._spare = max(budget.connections // 8, 4)
         self._chunks = chunks
         self._statistics = statistics
         self._read_timeout = read_timeout
         self._fetch = fetch
         self._on_failure = on_failure
         self._on_ready = on_ready
-        self.pace = Pace(budget.connections - self._spare)
+        self.backlog = Backlog(budget.connections)
+        self.pace = self.backlog.pace
         self.lock = threading.RLock()
         self._work = threading.Condition(self.lock)
         self._any_active = threading.Event()
         self._active: set[Blob] = set()
-        self._demanded: OrderedDict[Blob, None] = OrderedDict()
-        self._wanted: OrderedDict[str, list[Blob]] = OrderedDict()
-        self._runs: set[Run] = set()
-        self._speculating = 0
         self._threads = self._idle = 0
         self._held: WeakSet[Chunk] = WeakSet()
         self._max_held = budget.recent_chunks // 2
@@ -74,7 +65,7 @@ class Scheduler:
 
     @property
     def connections_in_use(self) -> int:
-        return len(self._runs)
+        return len(self.backlog.runs)
 
     def busy_digests(self) -> set[str]:
         with self.lock:
@@ -84,7 +75,6 @@ class Scheduler:
         """Make a read wait for its chunks, unless all are in memory or on disk."""
         blob = read.blob
         with self.lock:
-            blob.cursor = read.indexes[0]
             for index in read.indexes:
                 if index not in read.held:
                     if blob.chunks[index] == STORED:
@@ -108,8 +98,7 @@ class Scheduler:
         with self.lock:
             self._activate(blob)
             if blob.chunks[index] == MISSING:
-                blob.demand[index] = None
-                self._demanded[blob] = None
+                self.backlog.demand(blob, index)
                 self._wake()
 
     def want(self, blob: Blob, hot: bool = False, watcher: Watcher | None = None) -> bool:
@@ -120,9 +109,7 @@ class Scheduler:
             blob.hot |= hot
             if watcher:
                 blob.watchers.append(watcher)
-            if not blob.wanted:
-                blob.wanted = True
-                self._wanted.setdefault(blob.snapshot, []).append(blob)
+            self.backlog.want(blob)
             self._activate(blob)
             self._wake()
             return True
@@ -130,12 +117,7 @@ class Scheduler:
     def settle(self, blob: Blob, error: ModelcacheError | None) -> None:
         """A blob is complete, or cannot be completed now."""
         with self.lock:
-            for snapshot, blobs in list(self._wanted.items()) if blob.wanted else ():
-                if blob in blobs:
-                    blobs.remove(blob)
-                    if not blobs:
-                        del self._wanted[snapshot]
-            blob.wanted = blob.hot = False
+            self.backlog.give_up(blob)
             blob.misses.clear()
             if isinstance(error, NoRoom):
                 blob.no_room_until = time.monotonic() + _NO_ROOM_SECONDS
@@ -190,11 +172,12 @@ class Scheduler:
     def _retire(self, blob: Blob) -> None:
         if not (blob.waiters or blob.demand or blob.wanted or blob.running):
             self._active.discard(blob)
-            self._demanded.pop(blob, None)
             blob.failing_since = None
 
     def _wake(self) -> None:
         """Wake one fetcher. Each wakes the next for as long as there is work."""
+        if not self.backlog.may_have_more:
+            return
         if self._idle:
             self._idle -= 1
             self._work.notify()
@@ -218,76 +201,12 @@ class Scheduler:
     def _take(self) -> Run | None:
         with self.lock:
             while not self._closed:
-                if run := self._next_demand() or self._next_speculation():
-                    blob = run.blob
-                    for index in range(run.start, run.end):
-                        if blob.chunks[index] == MISSING:
-                            blob.chunks[index] = CLAIMED
-                        blob.demand.pop(index, None)
-                    blob.running += 1
-                    self._speculating += run.speculative
-                    self._runs.add(run)
+                if run := self.backlog.start_run():
                     self._wake()
                     return run
                 self._idle += 1
                 self._work.wait()
             return None
-
-    def _can_start(self, blob: Blob, now: float) -> bool:
-        if blob.needs_table and blob.chunks[TABLE] == CLAIMED:
-            return False
-        return now >= blob.retry_at and (blob.width is None or blob.running < blob.width)
-
-    def _next_demand(self) -> Run | None:
-        now = time.monotonic()
-        for blob in list(self._demanded):
-            if not blob.needs_table:
-                blob.demand.pop(TABLE, None)
-            if not blob.demand:
-                del self._demanded[blob]
-                self._retire(blob)
-            elif self._can_start(blob, now):
-                self._demanded.move_to_end(blob)
-                if blob.needs_table:
-                    return Run(blob, TABLE, 0, speculative=False)
-                # Spread what is waited for over the free connections: each is slow on its own.
-                backlog = sum(len(other.demand) for other in self._demanded)
-                free = blob.width or max(self._connections - len(self._runs), self._spare)
-                length = min(-(-backlog // free), self.pace.run_chunks)
-                start = next(iter(blob.demand))
-                end = start + 1
-                while end - start < length and end in blob.demand:
-                    end += 1
-                return Run(blob, start, end, speculative=False)
-        return None
-
-    def _next_speculation(self) -> Run | None:
-        if self._speculating >= self.pace.width:
-            return None
-        now = time.monotonic()
-        for snapshot, blobs in self._wanted.items():
-            for blob in sorted(blobs, key=lambda blob: (not blob.hot, blob.hot and blob.running)):
-                if self._can_start(blob, now) and (run := self._speculate(blob)):
-                    self._wanted.move_to_end(snapshot)
-                    return run
-        return None
-
-    def _speculate(self, blob: Blob) -> Run | None:
-        if blob.needs_table:
-            return Run(blob, TABLE, 0, speculative=True)
-        start = blob.next_missing()
-        if start is None:
-            return None
-        # Shorter runs near the end, so that the last ones finish together.
-        length = min(self.pace.run_chunks, max(-(-self._missing() // self.pace.width), 2))
-        end = start + 1
-        while end - start < length and end < blob.spec.chunks and blob.chunks[end] == MISSING:
-            end += 1
-        return Run(blob, start, end, speculative=True)
-
-    def _missing(self) -> int:
-        claimed = sum(run.end - run.next for run in self._runs)
-        return claimed + sum(b.count(MISSING) for blobs in self._wanted.values() for b in blobs)
 
     def _release(self, run: Run) -> None:
         """Give up a run's claims, so that others can take them."""
@@ -302,11 +221,9 @@ class Scheduler:
     def _end(self, run: Run, error: ModelcacheError | None) -> None:
         blob, failed = run.blob, []
         with self.lock:
-            if run not in self._runs:  # the watchdog has ended it
+            if run not in self.backlog.runs:  # the watchdog has ended it
                 return
-            self._runs.remove(run)
-            self._speculating -= run.speculative
-            blob.running -= 1
+            self.backlog.end_run(run)
             final = error is not None and not run.superseded and self._is_final(run, error)
             self._release(run)
             if final and not isinstance(error, NoRoom):
@@ -367,7 +284,7 @@ class Scheduler:
         while self._any_active.wait() and not self._closed:
             time.sleep(_TICK_SECONDS)
             with self.lock:
-                for run in list(self._runs):
+                for run in list(self.backlog.runs):
                     self._rescue(run)
                 for blob in list(self._active):
                     self._notice_outside_help(blob)
@@ -411,13 +328,14 @@ class Scheduler:
         """The oldest request for a chunk is never cut off, so a link that is just slow works."""
         blob = run.blob
         waited_for = any(run.next == TABLE or run.next <= i < run.end for i in blob.waiters)
-        racing = [other for other in self._runs if other.superseded]
+        racing = [other for other in self.backlog.runs if other.superseded]
         is_rival = any(other.blob is blob and other.next == run.next for other in racing)
         if waited_for:
             is_late = not is_rival or lateness > _RIVAL_LATENESS
         else:
             is_late = blob.wanted and lateness > _UNWAITED_LATENESS
-        if is_late and len(racing) < (self._spare if is_rival else self._spare // 2):
+        spare = self.backlog.spare
+        if is_late and len(racing) < (spare if is_rival else spare // 2):
             self._statistics.retries += 1
             run.dropped = is_rival
             self._release(run)

@@ -11,6 +11,7 @@ import select
 import socket
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -30,27 +31,30 @@ _SWEEP_SECONDS = 0.05
 # When many bodies stream in, letting them gather for this long saves most wake-ups.
 _GATHER_SECONDS, _GATHER_FROM = 0.002, 8
 
-Sink = Callable[[memoryview], int | None]
-"""Takes the next piece of a body, and must not block. Returning 0 ends the transfer early."""
 
+class Response(ABC):
+    """Takes an answer on the network's thread, so nothing in it may block."""
 
-class Response:
-    def __init__(
-        self, sink_for: Callable[["Response"], Sink], unwanted: Callable[[], bool]
-    ) -> None:
+    def __init__(self) -> None:
         self.status = 0
         self.headers: dict[str, str] = {}
         self.error_body = b""
-        self.unwanted = unwanted
+        self.cancelled = False
         self.failure: BaseException | None = None
         self.inbox: SimpleQueue[tuple[Callable[[], None], bool] | None] = SimpleQueue()
-        self._sink_for = sink_for
-        self._sink: Sink = self._start
+        self.network = _network()
+
+    @abstractmethod
+    def take(self, piece: memoryview) -> int | None:
+        """The next piece of a good answer's body. Returning 0 ends the transfer early."""
+
+    def is_unwanted(self) -> bool:
+        return self.cancelled
 
     def hand_over(self, work: Callable[[], None], more_follows: bool) -> None:
         """Run `work` in the requesting thread. If too much waits already, the network does too."""
         if more_follows:
-            _network().room.acquire()
+            self.network.room.get()
         self.inbox.put((work, more_follows))
 
     def on_header(self, line: bytes) -> None:
@@ -61,28 +65,19 @@ class Response:
             self.headers[name.lower()] = value.strip()
 
     def on_body(self, piece: memoryview) -> int | None:
+        if self.status not in (200, 206):
+            self.error_body += piece
+            return 0 if len(self.error_body) > _ERROR_BODY_LIMIT else None
         try:
-            return self._sink(piece)
+            return self.take(piece)
         except Exception as error:  # pycurl would print it and carry on
             self.failure = error
             return 0
 
-    def _start(self, piece: memoryview) -> int | None:
-        self._sink = self._sink_for(self) if self.status in (200, 206) else self._keep_error_body
-        return self._sink(piece)
-
-    def _keep_error_body(self, piece: memoryview) -> int | None:
-        self.error_body += piece
-        return 0 if len(self.error_body) > _ERROR_BODY_LIMIT else None
-
-    def end(self) -> None:
-        del self._sink, self._sink_for  # or a cycle would hold their buffers until a collection
-        self.inbox.put(None)
-
 
 def get(url: str, headers: Mapping[str, str], ca_bundle: str, response: Response) -> None:
     """Send a GET, and do the work that its sink hands over until it has ended."""
-    curl, network = pycurl.Curl(), _network()
+    curl, network = pycurl.Curl(), response.network
     curl.setopt(pycurl.URL, url)
     curl.setopt(pycurl.HTTPHEADER, [f"{name}: {value}" for name, value in headers.items()])
     curl.setopt(pycurl.NOSIGNAL, True)
@@ -109,11 +104,11 @@ def get(url: str, headers: Mapping[str, str], ca_bundle: str, response: Response
                 work()
         except BaseException as error:
             raised = raised or error
-            response.unwanted = lambda: True
+            response.cancelled = True
         finally:
             work = job = None  # type: ignore[assignment]
             if holds_room:
-                network.room.release()
+                network.room.put(None)
     try:
         if raised := raised or response.failure:
             raise raised
@@ -123,7 +118,10 @@ def get(url: str, headers: Mapping[str, str], ca_bundle: str, response: Response
 
 class _Network:
     def __init__(self) -> None:
-        self.room = threading.Semaphore(HANDED_OVER_CHUNKS)
+        self.room: SimpleQueue[None] = SimpleQueue()
+        """A semaphore, at a tenth of the cost of `threading`'s."""
+        for _ in range(HANDED_OVER_CHUNKS):
+            self.room.put(None)
         self._new: deque[tuple[pycurl.Curl, Response]] = deque()
         self._running: dict[pycurl.Curl, Response] = {}
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
@@ -158,7 +156,7 @@ class _Network:
                 self._turn()
                 if began - swept_at > _SWEEP_SECONDS:
                     swept_at = began
-                    for curl in [c for c, response in self._running.items() if response.unwanted()]:
+                    for curl in [c for c, answer in self._running.items() if answer.is_unwanted()]:
                         self._finish(curl)
             except (pycurl.error, OSError) as error:
                 for curl in list(self._running):
@@ -194,7 +192,7 @@ class _Network:
             curl.close()
         if fault:
             response.failure = response.failure or Unavailable(fault)
-        response.end()
+        response.inbox.put(None)
 
 
 _starting = threading.Lock()

@@ -1,7 +1,5 @@
 """A store in an S3 or R2 bucket."""
 
-import functools
-import io
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,10 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from modelcache.errors import Conflict, Corrupt, Denied, Invalid, NotFound, Unavailable
 from modelcache.snapshot.digests import CHUNK_SIZE
 from modelcache.sources import http
-from modelcache.sources.buffers import Chunk
-from modelcache.sources.http import Response, Sink
+from modelcache.sources.http_bodies import RangeBody, WholeBody
 from modelcache.sources.retry import retrying
-from modelcache.sources.store import Entry, Receiver, Store, TooLarge
+from modelcache.sources.store import Entry, Receiver, Store
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -78,17 +75,18 @@ class S3Store(Store):
 
         return retrying(attempt)
 
-    def _get(self, key: str, headers: Mapping[str, str], response: Response) -> Response:
+    def _get(self, key: str, headers: Mapping[str, str], response: http.Response) -> None:
         from modelcache.sources.s3_session import classify, error_code
 
         what = f"{self.location}/{key}"
         with self._session(key) as session:
+            url, signed = session.sign_get(self.prefix + key)
             try:
-                http.get(*session.sign_get(self.prefix + key, headers), session.ca_bundle, response)
+                http.get(url, {**signed, **headers}, session.ca_bundle, response)
             except Unavailable as error:
                 raise Unavailable(f"{what}: {error}") from None
-            if response.status in (200, 206) or response.unwanted():
-                return response
+            if response.status in (200, 206) or response.is_unwanted():
+                return
             if response.status == 416:
                 raise Corrupt(f"{what} is too short")
             region = response.headers.get("x-amz-bucket-region", session.region)
@@ -97,43 +95,17 @@ class S3Store(Store):
             raise classify(what, response.status, error_code(response.error_body))
 
     def stream(self, key: str, offset: int, length: int, receiver: Receiver) -> None:
-        body = _RangeBody(offset, length, receiver)
-        abandoned = False
-
-        def unwanted() -> bool:
-            nonlocal abandoned
-            return (abandoned := abandoned or receiver.abandoned)
-
-        headers = {"Range": f"bytes={offset}-{offset + length - 1}"}
-        response = self._get(key, headers, Response(body.start, unwanted))
-        if body.remaining and not abandoned:
-            if response.status == 206:
-                size = response.headers.get("content-range", "").rpartition("/")[2]
-            else:
-                size = response.headers.get("content-length", "")
-            if size.isdecimal() and int(size) < offset + length:
+        body = RangeBody(offset, length, receiver)
+        self._get(key, {"Range": f"bytes={offset}-{offset + length - 1}"}, body)
+        if body.remaining and not body.cancelled:
+            if body.object_size is not None and body.object_size < offset + length:
                 raise Corrupt(f"{self.location}/{key} is too short")
             raise Unavailable(f"{self.location}/{key}: the body ended early")
 
     def _read_tagged(self, key: str, limit: int) -> tuple[bytes, str]:
         def attempt() -> tuple[bytes, str]:
-            body = io.BytesIO()
-
-            def check(size: int) -> None:
-                if size > limit:
-                    raise TooLarge(f"{self.location}/{key} is over the limit of {limit} bytes")
-
-            def collect(piece: memoryview) -> None:
-                check(body.tell() + len(piece))
-                body.write(piece)
-
-            def start(response: Response) -> Sink:
-                if (announced := response.headers.get("content-length", "")).isdecimal():
-                    check(int(announced))
-                return collect
-
-            response = self._get(key, {}, Response(start, lambda: False))
-            return body.getvalue(), response.headers.get("etag", "")
+            self._get(key, {}, body := WholeBody(f"{self.location}/{key}", limit))
+            return body.content.getvalue(), body.headers.get("etag", "")
 
         return retrying(attempt)
 
@@ -218,48 +190,3 @@ class S3Store(Store):
     def delete(self, key: str) -> None:
         with suppress(NotFound):
             self.call(key, lambda s3: s3.delete_object(Bucket=self.bucket, Key=self.prefix + key))
-
-
-class _RangeBody:
-    """Cuts a response body into chunks. A buffer is borrowed only once its first byte has come."""
-
-    def __init__(self, offset: int, length: int, receiver: Receiver) -> None:
-        self.remaining = length
-        self._offset = offset
-        self._receiver = receiver
-        self._chunk: Chunk | None = None
-        self._position = self._wanted = self._skip = 0
-
-    def start(self, response: Response) -> Sink:
-        if response.status == 200:  # a proxy ignored Range
-            self._skip = self._offset
-
-        def write(piece: memoryview) -> int | None:
-            end = self._position + len(piece)
-            if end < self._wanted and self._chunk:
-                self._chunk.buffer[self._position : end] = piece
-                self._position = end
-                return None
-            return self._write_across_an_edge(piece, response)
-
-        return write
-
-    def _write_across_an_edge(self, piece: memoryview, response: Response) -> int | None:
-        skipped = min(self._skip, len(piece))
-        self._skip -= skipped
-        piece = piece[skipped:]
-        while piece:
-            if not self.remaining:
-                return 0
-            if self._chunk is None:
-                self._chunk, self._wanted = Chunk(), min(CHUNK_SIZE, self.remaining)
-            head = piece[: self._wanted - self._position]
-            piece = piece[len(head) :]
-            self._chunk.buffer[self._position : self._position + len(head)] = head
-            self._position += len(head)
-            if self._position == self._wanted:
-                self.remaining -= self._wanted
-                filled = functools.partial(self._receiver.filled, self._chunk, self._wanted)
-                self._chunk, self._position = None, 0
-                response.hand_over(filled, more_follows=self.remaining > 0)
-        return None

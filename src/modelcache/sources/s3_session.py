@@ -12,8 +12,10 @@ import botocore.session
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
+from botocore.credentials import ReadOnlyCredentials
 from botocore.httpsession import get_cert_path
 from botocore.loaders import create_loader
+from cachetools.func import ttl_cache
 
 from modelcache.errors import (
     Conflict,
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _EXPIRED = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
+# S3 takes a signature for 15 minutes, which must also cover the error of our clock.
+_SIGNATURE_SECONDS = 10
 # Refused keys make a new session every second, and each would load S3's model for itself.
 _LOADER = create_loader()
 _SEARCH_PATHS = tuple(_LOADER.search_paths)
@@ -76,14 +80,21 @@ class Session:
         sample = self.client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "k"})
         self._base_url = sample.partition("?")[0].removesuffix("k")
 
-    def sign_get(self, key: str, headers: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-        request = AWSRequest("GET", self._base_url + quote(key), dict(headers))
+    def sign_get(self, key: str) -> tuple[str, Mapping[str, str]]:
+        """The URL and headers. `Range` need not be signed, so an object's ranges share them."""
         try:
             keys = self._credentials.get_frozen_credentials()
         except RuntimeError as error:  # botocore's word for keys that are renewed, yet expired
             raise Denied(str(error)) from None
-        S3SigV4Auth(keys, "s3", self.region).add_auth(request)
-        return str(request.url), dict(request.headers)
+        url = self._base_url + quote(key)
+        return url, _signed_headers(url, self.region, keys)
+
+
+@ttl_cache(maxsize=256, ttl=_SIGNATURE_SECONDS)
+def _signed_headers(url: str, region: str, keys: ReadOnlyCredentials) -> Mapping[str, str]:
+    request = AWSRequest("GET", url)
+    S3SigV4Auth(keys, "s3", region).add_auth(request)
+    return dict(request.headers)
 
 
 def _send_small_body_at_once(request: AWSRequest, **_: object) -> None:

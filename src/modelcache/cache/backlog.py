@@ -1,0 +1,142 @@
+"""What is waiting to be fetched, and which run to start next. The scheduler's lock covers it.
+
+There are two kinds of work. *Demand* is a chunk that a reader waits for: it always goes first, and
+some connections are kept free for it. *Speculation* is the rest of a blob that is wanted whole:
+snapshots take turns, and within one the blobs being read go first.
+
+A chunk is claimed by one run at a time, so any number of readers cause one fetch.
+"""
+
+import time
+from collections import OrderedDict
+
+from modelcache.cache.blob import CLAIMED, MISSING, TABLE, Blob
+from modelcache.cache.pace import Pace
+from modelcache.cache.run import Run
+
+# While readers jump about, each jump needs a readahead window's worth of connections at once.
+_JUMPING_SECONDS = 0.5
+# A run grows by a chunk for each so many that lie between it and the reader.
+_LEAD_A_CHUNK = 24
+
+
+class Backlog:
+    def __init__(self, connections: int) -> None:
+        self._connections = connections
+        self.spare = max(connections // 8, 4)
+        self.pace = Pace(connections - self.spare)
+        self.runs: set[Run] = set()
+        self._speculating = 0
+        self._demanded: OrderedDict[Blob, None] = OrderedDict()
+        self._demanded_at = 0.0
+        self._wanted: OrderedDict[str, list[Blob]] = OrderedDict()
+
+    def demand(self, blob: Blob, index: int) -> None:
+        blob.demand[index] = None
+        self._demanded[blob] = None
+
+    def want(self, blob: Blob) -> None:
+        if not blob.wanted:
+            blob.wanted = True
+            self._wanted.setdefault(blob.snapshot, []).append(blob)
+
+    def give_up(self, blob: Blob) -> None:
+        """Stop speculating on a blob."""
+        for snapshot, blobs in list(self._wanted.items()) if blob.wanted else ():
+            if blob in blobs:
+                blobs.remove(blob)
+                if not blobs:
+                    del self._wanted[snapshot]
+        blob.wanted = blob.hot = False
+
+    @property
+    def may_have_more(self) -> bool:
+        return bool(self._demanded or (self._wanted and self._speculating < self._width()))
+
+    def start_run(self) -> Run | None:
+        if run := self._next_demand() or self._next_speculation():
+            blob = run.blob
+            for index in range(run.start, run.end):
+                if blob.chunks[index] == MISSING:
+                    blob.chunks[index] = CLAIMED
+                blob.demand.pop(index, None)
+            if not blob.demand:
+                self._demanded.pop(blob, None)
+            blob.running += 1
+            self._speculating += run.speculative
+            self.runs.add(run)
+        return run
+
+    def end_run(self, run: Run) -> None:
+        self.runs.remove(run)
+        self._speculating -= run.speculative
+        run.blob.running -= 1
+
+    def _can_start(self, blob: Blob, now: float) -> bool:
+        if blob.needs_table and blob.chunks[TABLE] == CLAIMED:
+            return False
+        return now >= blob.retry_at and (blob.width is None or blob.running < blob.width)
+
+    def _next_demand(self) -> Run | None:
+        now = time.monotonic()
+        for blob in list(self._demanded):
+            if not blob.needs_table:
+                blob.demand.pop(TABLE, None)
+            if not blob.demand:
+                del self._demanded[blob]
+            elif self._can_start(blob, now):
+                self._demanded.move_to_end(blob)
+                if blob.needs_table:
+                    return Run(blob, TABLE, 0, speculative=False)
+                if blob.wanted:
+                    self._demanded_at = now
+                # Spread what is waited for over the free connections: each is slow on its own.
+                backlog = sum(len(other.demand) for other in self._demanded)
+                free = blob.width or max(self._connections - len(self.runs), self.spare)
+                length = min(-(-backlog // free), self.pace.run_chunks)
+                start = next(iter(blob.demand))
+                end = start + 1
+                while end - start < length and end in blob.demand:
+                    end += 1
+                return Run(blob, start, end, speculative=False)
+        return None
+
+    def _width(self) -> int:
+        if time.monotonic() - self._demanded_at < _JUMPING_SECONDS:
+            return min(self.pace.width, self._connections * 2 // 3)
+        return self.pace.width
+
+    def _next_speculation(self) -> Run | None:
+        if self._speculating >= self._width():
+            return None
+        now = time.monotonic()
+        for snapshot, blobs in self._wanted.items():
+            for blob in sorted(blobs, key=lambda blob: (not blob.hot, blob.hot and blob.running)):
+                if self._can_start(blob, now) and (run := self._speculate(blob)):
+                    self._wanted.move_to_end(snapshot)
+                    return run
+        return None
+
+    def _speculate(self, blob: Blob) -> Run | None:
+        if blob.needs_table:
+            return Run(blob, TABLE, 0, speculative=True)
+        start = blob.next_missing()
+        if start is None:
+            return None
+        # Shorter runs near the end, so that the last ones finish together.
+        length = min(self.pace.run_chunks, max(-(-self._missing() // self.pace.width), 2))
+        if blob.hot and start >= blob.last_read:
+            length = min(length, 2 + (start - blob.last_read) // _LEAD_A_CHUNK)
+        end = start + 1
+        while end - start < length and end < blob.spec.chunks and blob.chunks[end] == MISSING:
+            end += 1
+        return Run(blob, start, end, speculative=True)
+
+    def _missing(self) -> int:
+        """Counted only as far as it can shorten a run."""
+        count = sum(run.end - run.next for run in self.runs)
+        for blobs in self._wanted.values():
+            for blob in blobs:
+                if (count := count + blob.count(MISSING)) > self.pace.width * self.pace.run_chunks:
+                    return count
+        return count
