@@ -58,6 +58,15 @@ def test_a_header_peek_fetches_little(mount):
     assert settled_network_bytes(mount) <= 3 * READAHEAD
 
 
+def test_a_large_first_read_fetches_one_window_and_no_more(mount):
+    data = noise(9, 40 * MIB)
+    path = mount.publish({"weights": data}) / "weights"
+    mount.start()
+    with path.open("rb", buffering=0) as file:
+        assert file.read(MIB) == data[:MIB]
+    assert settled_network_bytes(mount) == READAHEAD
+
+
 def test_real_reading_fetches_the_blob_and_its_siblings_but_no_other_format(mount):
     wanted, other = shards(3, 40 * MIB), shards(3, 2 * MIB, "pytorch_model-{:05}-of-{:05}.bin")
     snapshot = mount.publish(wanted | other)

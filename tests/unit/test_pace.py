@@ -35,3 +35,12 @@ def test_runs_are_shorter_on_slow_connections():
     settle(slow, connection_rate=10, link_rate=10_000)
     settle(fast, connection_rate=80, link_rate=10_000)
     assert (slow.run_chunks, fast.run_chunks) == (2, 12)
+
+
+def test_width_stops_growing_once_requests_queue_for_the_cpu():
+    pace = Pace(max_width=500)
+    for _ in range(2000):
+        queueing = max(pace.width - 100, 0) * 0.003
+        pace.observe(LATENCY + queueing + 0.1, 0.1)
+    assert 100 <= pace.width < 250
+    assert pace.run_chunks < 10

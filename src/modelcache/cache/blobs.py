@@ -1,6 +1,5 @@
 """Keeps each blob's state in step with its files in the CAS."""
 
-import errno
 import os
 import threading
 from collections.abc import Callable, Collection
@@ -16,7 +15,7 @@ from modelcache.cache.ledger import Item
 from modelcache.cache.statistics import Statistics
 from modelcache.snapshot.digests import CHUNK_SIZE, BlobSpec
 from modelcache.sources.buffers import Chunk
-from modelcache.sources.direct_io import DirectFile
+from modelcache.sources.direct_io import DirectFile, allocate
 
 # Each idle blob keeps two descriptors open.
 _MAX_IDLE = 192
@@ -119,7 +118,7 @@ class Blobs:
     def digest_of(self, file: DirectFile, pause: Callable[[int], None] | None = None) -> str | None:
         hasher = blake3()
         with suppress(OSError):
-            for piece in file.chunks():
+            for piece in file.chunks_read_ahead():
                 hasher.update(piece)
                 if pause:
                     pause(len(piece))
@@ -141,7 +140,8 @@ class Blobs:
             try:
                 blob.file = blob.file or self._cas.create_partial(spec)
                 if for_all:
-                    _allocate(blob.file, size)
+                    # Writes into allocated space can overlap, where writes into holes take turns.
+                    allocate(blob.file.fd, size)
             except OSError as error:
                 self._cas.note_fault(error)
                 return False
@@ -202,12 +202,3 @@ class Blobs:
                 blob.damaged = blob.whole
         if blob.damaged:
             self._cas.ledger.stamp(blob.spec.blob, None)
-
-
-def _allocate(file: DirectFile, size: int) -> None:
-    """Writes into allocated space can overlap, where writes into holes take turns."""
-    try:
-        os.posix_fallocate(file.fd, 0, size)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise

@@ -12,6 +12,8 @@ class Chunks:
     def __init__(self, recent: int) -> None:
         self._recent: LRUCache[tuple[BlobSpec, int], Chunk] = LRUCache(recent)
         self._lock = threading.Lock()
+        self.lead = recent // 2
+        """How far ahead of a reader a chunk can be and still be here when it is asked for."""
 
     def remember(self, spec: BlobSpec, index: int, chunk: Chunk) -> None:
         with self._lock:

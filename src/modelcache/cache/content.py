@@ -116,6 +116,8 @@ class Content:
             missed = [index for index in read.indexes if blob.chunks[index] != STORED]
             if blob.hot or not missed or time.monotonic() < blob.no_room_until or blob.refusal:
                 return
+            if read.length == CHUNK_SIZE and missed[0] < self._peek_chunks:
+                missed = self._demand_first_window(blob)
             blob.misses.update(missed)
             past_a_peek = len(blob.misses) > self._peek_chunks
             if not (past_a_peek or blob.wanted or len(blob.misses) == blob.spec.chunks):
@@ -124,6 +126,15 @@ class Content:
         # A peek at a small shard reads all of it, and must not fetch more than that of the others.
         max_size = None if past_a_peek else self._peek_chunks * CHUNK_SIZE
         self._speculation.reading(place, max_size)
+
+    def _demand_first_window(self, blob: Blob) -> list[int]:
+        """The kernel would take several round trips to ask for what one page fault gets."""
+        window = range(min(self._peek_chunks, blob.spec.chunks))
+        missing = [index for index in window if blob.chunks[index] != STORED]
+        for index in missing:
+            if index not in blob.misses:
+                self.scheduler.demand(blob, index)
+        return missing
 
     def _serve(self, read: Read) -> None:
         try:

@@ -5,8 +5,6 @@ answered from the connection's own, so the fetch and the writing overlap, nothin
 and it makes no difference whether the CAS has room.
 """
 
-import ctypes
-import errno
 import fcntl
 import functools
 import os
@@ -21,15 +19,12 @@ from modelcache.cache.node import Node
 from modelcache.cache.speculation import Place
 from modelcache.errors import ModelcacheError
 from modelcache.snapshot.digests import CHUNK_SIZE
-from modelcache.sources.direct_io import DirectFile, sync_directory
+from modelcache.sources.direct_io import DirectFile, allocate, sync_directory
 
 _MAX_READS = 4096
 # Each takes a few descriptors, of the 1,024 that a process usually has.
 _MAX_FILES = 64
 _FICLONE = 0x40049409
-
-_fallocate = ctypes.CDLL(None, use_errno=True).fallocate64
-_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
 class _Output:
@@ -72,7 +67,7 @@ class Delivery:
             (self._root / directory).mkdir(parents=True, exist_ok=True)
         # All the space is taken first, or a CAS on the same disk could take it from us.
         for entry in index.files(serial):
-            self._create(entry, allocate=not clone)
+            self._create(entry, take_space=not clone)
         for entry in index.files(serial):
             if entry.size and not (clone and self._clone(entry)):
                 self._copy(entry, fits)
@@ -82,15 +77,12 @@ class Delivery:
             with suppress(OSError):  # not every network filesystem can
                 sync_directory(self._root / directory)
 
-    def _create(self, entry: Entry, allocate: bool) -> None:
+    def _create(self, entry: Entry, take_space: bool) -> None:
         mode = 0o777 if entry.executable else 0o666
         fd = os.open(self._root / entry.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:
-            # Not posix_fallocate: where a filesystem lacks the call, that writes every block.
-            if allocate and entry.size and _fallocate(fd, 0, 0, entry.size):
-                code = ctypes.get_errno()
-                if code in (errno.ENOSPC, errno.EDQUOT):
-                    raise OSError(code, os.strerror(code))
+            if take_space and entry.size:
+                allocate(fd, entry.size)
         finally:
             os.close(fd)
 

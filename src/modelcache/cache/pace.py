@@ -1,9 +1,11 @@
 """How many requests to keep in flight, and how long to make each, from what they achieve.
 
 An object store limits each connection, so more connections mean more speed until the link or
-the CPU is full. From there on they only share it, and the rate of each falls. Width therefore
-grows while a connection keeps a third of the best rate seen, and shrinks when it does not.
+the CPU is full. From there on they only share it, and each request takes longer. Width therefore
+grows until one takes twice the best time seen, and shrinks beyond that.
 """
+
+import math
 
 from modelcache.snapshot.digests import CHUNK_SIZE
 
@@ -22,7 +24,7 @@ class Pace:
         self._width = float(min(_START_WIDTH, max_width))
         self._latency = 0.04
         self._chunk_seconds = CHUNK_SIZE / 60e6
-        self._best_chunk_seconds: float | None = None
+        self._best = math.inf
 
     @property
     def width(self) -> int:
@@ -30,7 +32,7 @@ class Pace:
 
     @property
     def run_chunks(self) -> int:
-        seconds = max(_ROUND_TRIPS_A_RUN * self._latency, _MIN_RUN_SECONDS)
+        seconds = max(_ROUND_TRIPS_A_RUN * min(self._latency, self._best), _MIN_RUN_SECONDS)
         return max(_MIN_RUN, min(int(seconds / self._chunk_seconds), _MAX_RUN))
 
     @property
@@ -39,13 +41,16 @@ class Pace:
 
     def observe(self, first_chunk_seconds: float, chunk_seconds: float) -> None:
         """Learn from a run: the time to its first chunk, and between its later ones."""
-        if self._best_chunk_seconds is None:
-            self._best_chunk_seconds = self._chunk_seconds = chunk_seconds
         latency = max(first_chunk_seconds - chunk_seconds, 0)
+        if self._best == math.inf:
+            self._latency, self._chunk_seconds = latency, chunk_seconds
         self._latency += _SMOOTHING * (latency - self._latency)
         self._chunk_seconds += _SMOOTHING * (chunk_seconds - self._chunk_seconds)
+        # A full link shows between chunks. A full CPU shows before the first, as sockets buffer.
+        two_chunks = self._latency + 2 * self._chunk_seconds
         # If even the fewest connections are slow, it is not we who slow them: the best is stale.
         doubt = 1.05 if self._width <= _MIN_WIDTH else 1
-        self._best_chunk_seconds = min(self._best_chunk_seconds * doubt, self._chunk_seconds)
-        self._width += 1 if self._chunk_seconds < 3 * self._best_chunk_seconds else -0.25
+        self._best = min(self._best * doubt, two_chunks)
+        slowdown = two_chunks / self._best
+        self._width += 2 if slowdown < 1.2 else 0.5 if slowdown < 2 else -0.25
         self._width = min(max(self._width, _MIN_WIDTH), self._max_width)

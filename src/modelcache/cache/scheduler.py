@@ -147,7 +147,8 @@ class Scheduler:
         with self.lock:
             waiters = blob.waiters.pop(index, [])
             stored = blob.chunks[index] == STORED
-            if chunk and (waiters or not stored):
+            due = blob.hot and 0 < index - blob.last_read <= self._chunks.lead
+            if chunk and (waiters or due or not stored):
                 self._chunks.remember(blob.spec, index, chunk)
             for read in waiters:
                 read.waiting.discard(index)

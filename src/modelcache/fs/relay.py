@@ -9,6 +9,7 @@ themselves.
 
 import errno
 import os
+import select
 import signal
 import socket
 from collections.abc import Sequence
@@ -23,7 +24,6 @@ from modelcache.keeper import abi
 
 _NAMESPACE = (abi.LOOKUP, abi.GETATTR, abi.READLINK, abi.STATFS, abi.READDIRPLUS)
 _MAX_REPLY = 256 << 10
-_BATCH = 64
 # Each lookup that waits for a source is a task, and none may crowd out the rest.
 _MAX_TASKS = 10_000
 
@@ -46,7 +46,7 @@ class Request:
 
 
 class DataPath(Protocol):
-    """Called on the event loop, so each method only hands its request to a thread."""
+    """Called by the one thread that receives, so each method only hands its request on."""
 
     def open(self, request: Request) -> None: ...
     def read(self, request: Request, offset: int, length: int) -> None: ...
@@ -59,9 +59,9 @@ class Relay:
         self.unanswered: dict[int, Request] = {}
         self._interrupted: set[int] = set()
         self._ours, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._ours.setblocking(False)
         self._reply = memoryview(bytearray(_MAX_REPLY))
-        self._receiving = trio.CancelScope()
+        self._stopping = False
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
 
     async def serve(self, operations: pyfuse3.Operations, data: DataPath, grace: float) -> None:
         """Serve until unmounted, or until `stop` and then up to `grace` seconds of finishing."""
@@ -73,8 +73,9 @@ class Relay:
             self._ours.recv_into(self._reply)
             nursery.start_soon(self._pass_replies_for_ever)
             nursery.start_soon(self._release_killed_readers)
-            with self._receiving:
-                await self._receive(data)
+            await trio.to_thread.run_sync(
+                self._receive, data, thread_name="receive", abandon_on_cancel=True
+            )
             with trio.move_on_after(grace):
                 while self.unanswered and abi.is_connected(self.device):
                     await trio.sleep(0.005)
@@ -82,22 +83,26 @@ class Relay:
 
     def stop(self) -> None:
         """Take no more requests. They wait in the kernel for the next worker."""
-        self._receiving.cancel()
+        self._stopping = True
+        os.eventfd_write(self._bell, 1)
 
-    async def _receive(self, data: DataPath) -> None:
-        while True:
-            await trio.lowlevel.wait_readable(self.device)
-            for _ in range(_BATCH):
-                try:
-                    message = os.read(self.device, abi.REQUEST_BUFFER)
-                except (BlockingIOError, FileNotFoundError):
-                    break
-                except OSError as error:
-                    if error.errno in (errno.ENODEV, errno.ECONNABORTED):
-                        return
-                    raise
+    def _receive(self, data: DataPath) -> None:
+        """On a thread of its own, since a turn of the event loop costs more than a read does."""
+        readable = select.poll()
+        readable.register(self.device, select.POLLIN)
+        readable.register(self._bell, select.POLLIN)
+        while not self._stopping:
+            try:
+                message = os.read(self.device, abi.REQUEST_BUFFER)
+            except (BlockingIOError, FileNotFoundError):
+                readable.poll()
+            except OSError as error:
+                if error.errno in (errno.ENODEV, errno.ECONNABORTED):
+                    return
+                raise
+            else:
                 if for_pyfuse3 := self._dispatch(message, data):
-                    await self._forward(for_pyfuse3)
+                    self._ours.send(for_pyfuse3)
 
     def _dispatch(self, message: bytes, data: DataPath) -> bytes | None:
         _, opcode, unique, node, _, _, pid = abi.REQUEST.unpack_from(message)
@@ -123,18 +128,10 @@ class Relay:
             request.reply(error=errno.ENOSYS)
         return None
 
-    async def _forward(self, message: bytes) -> None:
-        while True:
-            with suppress(BlockingIOError):
-                self._ours.send(message)
-                return
-            with trio.CancelScope(shield=True):
-                await trio.lowlevel.wait_writable(self._ours)
-
     def pass_replies(self) -> None:
         """Call before pyfuse3 writes a reply: on a full socket it would block the whole loop."""
         with suppress(BlockingIOError):
-            while length := self._ours.recv_into(self._reply):
+            while length := self._ours.recv_into(self._reply, 0, socket.MSG_DONTWAIT):
                 abi.send(self.device, [self._reply[:length]])
                 self.unanswered.pop(abi.REPLY.unpack_from(self._reply)[2], None)
 

@@ -1,14 +1,23 @@
 """File I/O around the page cache, which would be charged to the memory cap."""
 
+import ctypes
 import errno
 import fcntl
+import itertools
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
+from queue import SimpleQueue
 
+from modelcache.snapshot.digests import CHUNK_SIZE
 from modelcache.sources.buffers import Chunk
+from modelcache.threads import Pool
 
 BLOCK = 4096
+_AHEAD = 3
+
+_fallocate = ctypes.CDLL(None, use_errno=True).fallocate64
+_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
 class DirectFile:
@@ -62,6 +71,38 @@ class DirectFile:
             if length < len(buffer):
                 break
             offset += length
+
+    def chunks_read_ahead(self) -> Iterator[memoryview]:
+        """Like `chunks`, but the disk works on the next ones while the caller has this one."""
+        offsets = range(0, os.fstat(self.fd).st_size, CHUNK_SIZE)
+        if len(offsets) <= _AHEAD:
+            yield from self.chunks()
+            return
+
+        def load(offset: int, result: SimpleQueue[tuple[Chunk, int] | OSError]) -> None:
+            try:
+                result.put((chunk := Chunk(), self.read_into(chunk.buffer, offset, CHUNK_SIZE)))
+            except OSError as error:
+                result.put(error.with_traceback(None))
+
+        results: list[SimpleQueue[tuple[Chunk, int] | OSError]]
+        results = [SimpleQueue() for _ in range(_AHEAD)]
+        with closing(Pool("read-ahead", _AHEAD - 1)) as pool:
+            for offset, result in zip(offsets, results, strict=False):
+                pool.submit(load, offset, result)
+            for offset, result in zip(offsets, itertools.cycle(results)):
+                if isinstance(loaded := result.get(), OSError):
+                    raise loaded
+                yield loaded[0].buffer[: loaded[1]]
+                if (later := offset + _AHEAD * CHUNK_SIZE) in offsets:
+                    pool.submit(load, later, result)
+
+
+def allocate(fd: int, size: int) -> None:
+    """Take a file's space now, where that can be done. Only a lack of it is an error."""
+    # Not posix_fallocate: where a filesystem lacks the call, that writes every block.
+    if _fallocate(fd, 0, 0, size) and (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
+        raise OSError(code, os.strerror(code))
 
 
 def _write_all(fd: int, data: memoryview, offset: int) -> None:

@@ -1,8 +1,8 @@
 """GETs on libcurl, which decrypts TLS at about half the CPU cost of Python's `ssl`.
 
 libcurl calls back for every 16 KiB. With a thread for each connection, handing the GIL around for
-that costs more than the transfer does. So one thread drives every connection, and hands what takes
-time back to the thread that made the request.
+that costs more than the transfer does. So one thread drives every connection, and hands over what
+takes time.
 """
 
 import functools
@@ -13,17 +13,17 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any
 
 import pycurl
 
 from modelcache.errors import Unavailable
+from modelcache.sources.handover import Handover, Helpers
 from modelcache.sources.retry import CONNECT_SECONDS, STALL_SECONDS
 from modelcache.threads import spawn
-from modelcache.tiers import HANDED_OVER_CHUNKS, SOCKET_BUFFER
+from modelcache.tiers import SOCKET_BUFFER
 
 _TRICKLE_BYTES_PER_SECOND = 4096
 _ERROR_BODY_LIMIT = 4096
@@ -39,23 +39,16 @@ class Response(ABC):
         self.status = 0
         self.headers: dict[str, str] = {}
         self.error_body = b""
-        self.cancelled = False
         self.failure: BaseException | None = None
-        self.inbox: SimpleQueue[tuple[Callable[[], None], bool] | None] = SimpleQueue()
         self.network = _network()
+        self.work = Handover(self.network.helpers)
 
     @abstractmethod
     def take(self, piece: memoryview) -> int | None:
         """The next piece of a good answer's body. Returning 0 ends the transfer early."""
 
     def is_unwanted(self) -> bool:
-        return self.cancelled
-
-    def hand_over(self, work: Callable[[], None], more_follows: bool) -> None:
-        """Run `work` in the requesting thread. If too much waits already, the network does too."""
-        if more_follows:
-            self.network.room.get()
-        self.inbox.put((work, more_follows))
+        return self.work.raised is not None
 
     def on_header(self, line: bytes) -> None:
         name, _, value = line.decode("latin-1").partition(":")
@@ -93,35 +86,17 @@ def get(url: str, headers: Mapping[str, str], ca_bundle: str, response: Response
     curl.setopt(pycurl.HEADERFUNCTION, response.on_header)
     curl.setopt(pycurl.WRITEFUNCTION, response.on_body, use_memoryview=True)
     network.start(curl, response)
-    raised: BaseException | None = None
-    while True:
-        holds_room = False
-        try:
-            if (job := response.inbox.get()) is None:
-                break
-            work, holds_room = job
-            if raised is None:
-                work()
-        except BaseException as error:
-            raised = raised or error
-            response.cancelled = True
-        finally:
-            work = job = None  # type: ignore[assignment]
-            if holds_room:
-                network.room.put(None)
+    response.work.attend()
     try:
-        if raised := raised or response.failure:
+        if raised := response.work.raised or response.failure:
             raise raised
     finally:
-        raised = response.failure = None
+        raised = response.work.raised = response.failure = None
 
 
 class _Network:
     def __init__(self) -> None:
-        self.room: SimpleQueue[None] = SimpleQueue()
-        """A semaphore, at a tenth of the cost of `threading`'s."""
-        for _ in range(HANDED_OVER_CHUNKS):
-            self.room.put(None)
+        self.helpers = Helpers()
         self._new: deque[tuple[pycurl.Curl, Response]] = deque()
         self._running: dict[pycurl.Curl, Response] = {}
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
@@ -156,6 +131,7 @@ class _Network:
                 self._turn()
                 if began - swept_at > _SWEEP_SECONDS:
                     swept_at = began
+                    self.helpers.call_owners()
                     for curl in [c for c, answer in self._running.items() if answer.is_unwanted()]:
                         self._finish(curl)
             except (pycurl.error, OSError) as error:
@@ -192,7 +168,7 @@ class _Network:
             curl.close()
         if fault:
             response.failure = response.failure or Unavailable(fault)
-        response.inbox.put(None)
+        response.work.inbox.put(False)
 
 
 _starting = threading.Lock()

@@ -32,6 +32,7 @@ class RangeBody(Response):
     def __init__(self, offset: int, length: int, receiver: Receiver) -> None:
         super().__init__()
         self.remaining = length
+        self.abandoned = False
         self._receiver = receiver
         self._before_range = offset
         self._chunk: Chunk | None = None
@@ -48,8 +49,8 @@ class RangeBody(Response):
 
     def is_unwanted(self) -> bool:
         if self._receiver.abandoned:
-            self.cancelled = True
-        return self.cancelled
+            self.abandoned = True
+        return self.abandoned or super().is_unwanted()
 
     def on_body(self, piece: memoryview) -> int | None:
         # This runs 65,000 times a GB, so the usual piece costs one frame.
@@ -79,5 +80,5 @@ class RangeBody(Response):
                 self.remaining -= self._wanted
                 filled = functools.partial(self._receiver.filled, self._chunk, self._wanted)
                 self._chunk, self._position, self._wanted = None, 0, 0
-                self.hand_over(filled, more_follows=self.remaining > 0)
+                self.work.add(filled, more_follows=self.remaining > 0)
         return None

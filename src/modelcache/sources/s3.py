@@ -97,7 +97,7 @@ class S3Store(Store):
     def stream(self, key: str, offset: int, length: int, receiver: Receiver) -> None:
         body = RangeBody(offset, length, receiver)
         self._get(key, {"Range": f"bytes={offset}-{offset + length - 1}"}, body)
-        if body.remaining and not body.cancelled:
+        if body.remaining and not body.abandoned:
             if body.object_size is not None and body.object_size < offset + length:
                 raise Corrupt(f"{self.location}/{key} is too short")
             raise Unavailable(f"{self.location}/{key}: the body ended early")
