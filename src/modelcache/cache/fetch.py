@@ -75,7 +75,7 @@ class Fetcher:
         # One that has just lacked the blob goes last, or every run would wait to hear that again.
         for source in sorted(sources, key=lambda source: absent_until.get(source.id, 0) > now):
             try:
-                with source.reading() as operation:
+                with source.reading(urgent=not run.speculative) as operation:
                     run.source, run.progress_at = source, time.monotonic()
                     transfer.receive_from(source, operation)
                 return None

@@ -12,6 +12,7 @@ from typing import Literal, TypeVar
 from modelcache.errors import Invalid, ModelcacheError, NotFound, Unavailable
 from modelcache.host import mount_at
 from modelcache.sources import DirectoryStore, Store
+from modelcache.sources.lanes import Lanes
 from modelcache.threads import spawn
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class Source:
         self._answered_at = 0.0
         self._operations: set[Operation] = set()
         # Bounds the threads, and so the buffers, that a hung filesystem can swallow.
-        self._lanes = threading.Semaphore(lanes)
+        self._lanes = Lanes(lanes)
 
     @property
     def state(self) -> State:
@@ -96,16 +97,15 @@ class Source:
             yield
 
     @contextmanager
-    def reading(self) -> Iterator[Operation]:
-        while self.can_hang and (self.hung or not self._lanes.acquire(timeout=0.1)):
-            if self.hung:
-                raise Unavailable(f"{self.store.location} does not answer")
+    def reading(self, urgent: bool = True) -> Iterator[Operation]:
+        if self.can_hang and (self.hung or not self._lanes.enter(urgent, lambda: self.hung)):
+            raise Unavailable(f"{self.store.location} does not answer")
         try:
             with self._noting_faults(watched=self.can_hang) as operation:
                 yield operation
         finally:
             if self.can_hang:
-                self._lanes.release()
+                self._lanes.leave()
 
     def ask(self, question: Callable[[Store], T]) -> T:
         """Read names or a manifest. An origin is waited for; a hung volume is left behind."""
