@@ -1,6 +1,7 @@
 """Taking one fair sample, and taking turns."""
 
 import json
+import mmap
 import os
 import select
 import subprocess
@@ -12,9 +13,10 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.datasets import GIB, Datasets, digest_of
+from benchmarks.datasets import Datasets, digest_of
 from benchmarks.origin import RATE, shaped_origin
 from benchmarks.reserve import RESERVE
+from support import MIB
 from support.cgroups import memory_cgroup
 
 STEP_TIMEOUT = 300
@@ -28,6 +30,7 @@ PEERS = {
 }
 
 _READERS = Path(__file__).with_name("readers.py")
+_MAP_LOCKED = 0x2000
 _PARTIAL_READERS = ("peek", "metadata")
 
 
@@ -70,13 +73,14 @@ class Bench:
         self.data = Datasets(work, minio, scale)
         self._minio = minio
 
-    def origin(self, *datasets, tls=False, rate=RATE):
-        """The shaped origin, with these datasets there for the peers too."""
-        for dataset in () if self.only_ours else datasets:
+    @contextmanager
+    def origin(self, *datasets, tls=False, rate=RATE, for_peers=True):
+        """The shaped origin, which serves these datasets from memory."""
+        for dataset in datasets if for_peers and not self.only_ours else ():
             self.data.share_with_peers(dataset)
-        return shaped_origin(
-            self.work, self.data.files, self.data.etags, self._minio.port, tls, rate
-        )
+        places = self.work, self.data.files, self.data.etags
+        with _in_memory(datasets), shaped_origin(*places, self._minio.port, tls, rate) as origin:
+            yield origin
 
     @contextmanager
     def scratch(self):
@@ -181,13 +185,18 @@ def fair_start(size):
     return RESERVE.lent(size)
 
 
-def load_pages(dataset):
-    """Put the dataset in the page cache, so that the origin never waits for our disk."""
-    with open(os.devnull, "wb") as sink:
-        for path in dataset.paths:
+@contextmanager
+def _in_memory(datasets):
+    """Locked, since some machines reclaim idle pages, and the origin would wait for our disk."""
+    with ExitStack() as stack:
+        for path in (path for dataset in datasets for path in dataset.paths):
+            if path.stat().st_size < MIB:  # each mapping would take a descriptor
+                path.read_bytes()
+                continue
             with open(path, "rb") as file:
-                while os.sendfile(sink.fileno(), file.fileno(), None, GIB):
-                    pass
+                flags = mmap.MAP_SHARED | _MAP_LOCKED
+                stack.enter_context(mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ))
+        yield
 
 
 def drop_pages(directory):

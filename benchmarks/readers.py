@@ -17,6 +17,7 @@ from blake3 import blake3
 MIB = 1 << 20
 TENSOR = 16 * MIB
 HEADER = 64 << 10
+_FORGET_STEP = 64 * MIB
 
 
 def _digests(files):
@@ -39,7 +40,8 @@ def _map(file):
     return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
-def sequential(root, names):
+def sequential(root, names, forget=False):
+    """With `forget`, the page cache keeps little of a file, however large that is."""
     buffer, files, longest_wait = bytearray(b"x" * MIB), {}, 0
     yield
     for name in names:
@@ -47,6 +49,9 @@ def sequential(root, names):
         while files[name].readinto(buffer):
             previous, last = last, time.monotonic()
             longest_wait = max(longest_wait, last - previous)
+            if forget and (done := files[name].tell()) % _FORGET_STEP == 0:
+                behind = done - _FORGET_STEP, _FORGET_STEP
+                os.posix_fadvise(files[name].fileno(), *behind, os.POSIX_FADV_DONTNEED)
     yield {"longest_wait": longest_wait, "last_read": last}
     yield _digests(files)
 

@@ -5,7 +5,6 @@ from functools import partial
 from statistics import median
 
 from benchmarks.contestants import RCLONE_FLAGS, TUNED_METADATA, rclone
-from benchmarks.harness import load_pages
 
 # name: dataset, reader, processes, TLS
 WORKLOADS = {
@@ -41,7 +40,6 @@ def tune(bench, workload, save):
     """Vary one flag at a time from the best so far, then rank the leaders by repeated runs."""
     source, reader, ranks, tls = WORKLOADS[workload]
     dataset = getattr(bench.data, source)()
-    load_pages(dataset)
     with bench.origin(dataset, tls=tls) as origin:
 
         def run(flags):

@@ -7,9 +7,9 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.contestants import DEPLOYED, environment, ours, rclone, tuned
+from benchmarks.contestants import DEPLOYED, LocalDisk, environment, ours, rclone, tuned
 from benchmarks.datasets import PLAIN, STORE
-from benchmarks.harness import check_copy, drop_pages, load_pages, read, time_command
+from benchmarks.harness import check_copy, drop_pages, read, time_command
 from benchmarks.origin import LATENCY, RATE
 from benchmarks.results import SECONDS, THROUGHPUT, Metric, Target, detail, line
 from benchmarks.tuning import WORKLOADS
@@ -19,7 +19,6 @@ from support import MIB, REPO, find_tool
 
 
 def _against_tuned(bench, origin, workload, dataset, reader, **options):
-    load_pages(dataset)
     return {
         "ours": lambda: bench.cold(ours(bench, origin), dataset, reader, **options),
         "tuned": lambda: bench.cold(tuned(bench, origin, workload), dataset, reader, **options),
@@ -82,10 +81,13 @@ def shards(bench):
     dataset = bench.data.shards()
     with bench.origin(dataset) as origin:
         race = _against_tuned(bench, origin, "shards", dataset, "shuffled_mmap", ranks=8)
-        samples = bench.take_turns(
-            {name: _counting_bytes(origin, run, dataset.size) for name, run in race.items()}
-        )
-    yield line("cold, 8 processes map 150 shards", THROUGHPUT, samples, Target("tuned", 2))
+        race = {name: _counting_bytes(origin, run, dataset.size) for name, run in race.items()}
+        # What the readers alone cost, with every page in memory already.
+        race["local"] = lambda: read(LocalDisk(None), dataset, "shuffled_mmap", ranks=8)
+        samples = bench.take_turns(race)
+    title = "cold, 8 processes map 150 shards"
+    yield line(title, THROUGHPUT, samples, Target("tuned", 2), Target("local"))
+    samples = {name: taken for name, taken in samples.items() if name != "local"}
     fetched = detail("fetched", "times the size")
     yield line("bytes fetched for that", fetched, samples, Target(at_most=1.05))
 
@@ -169,9 +171,8 @@ def small_files(bench):
 
 def peek(bench):
     dataset = bench.data.large_shards()
-    load_pages(dataset)
     count = len(dataset.digests)
-    with bench.origin() as origin:
+    with bench.origin(dataset, for_peers=False) as origin:
         for by_mmap in (False, True):
 
             def run(by_mmap=by_mmap):

@@ -12,7 +12,7 @@ import httpx
 import modelcache
 from benchmarks.contestants import cpu_seconds, ours, service
 from benchmarks.datasets import GIB, PLAIN
-from benchmarks.harness import Sample, check_copy, fair_start, load_pages, time_command
+from benchmarks.harness import Sample, check_copy, fair_start, time_command
 from benchmarks.results import MILLISECONDS, SECONDS, Target, line
 from modelcache.daemon.client import Client
 from modelcache.tiers import DEFAULT_CAP
@@ -83,7 +83,6 @@ def _volume_manager(bench, mount):
 def repeated_job(bench):
     dataset = bench.data.blob(GIB)
     (name,) = dataset.digests
-    load_pages(dataset)
     bench.data.share_with_peers(dataset)  # for the ETag, by which a URL is known to be the same
 
     def prepare(http, cpu_seconds, url):
@@ -100,7 +99,7 @@ def repeated_job(bench):
         http.post("/job_finished", json=job).raise_for_status()
         return sample
 
-    with bench.origin() as origin:
+    with bench.origin(dataset) as origin:
         url = f"{origin.endpoint}/{PLAIN}/{dataset.name}/{name}"
         with ours(bench, origin) as mount, _volume_manager(bench, mount) as manager:
             first, *later = (prepare(*manager, url) for _ in range(1 + bench.runs))

@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks.contestants import ours
 from benchmarks.datasets import PLAIN
-from benchmarks.harness import Sample, load_pages, read, read_together
+from benchmarks.harness import Sample, read, read_together
 from benchmarks.origin import LATENCY
 from benchmarks.results import THROUGHPUT, Metric, Target, detail, line
 from modelcache.settings import format_size
@@ -29,8 +29,7 @@ def _once_sent(origin, size):
 
 def kill(bench):
     dataset = bench.data.blob()
-    load_pages(dataset)
-    with bench.origin() as origin:
+    with bench.origin(dataset, for_peers=False) as origin:
 
         def run():
             with ours(bench, origin) as mount, ThreadPoolExecutor() as pool:
@@ -61,8 +60,7 @@ def kill(bench):
 
 def tiers(bench):
     dataset = bench.data.blob()
-    load_pages(dataset)
-    with bench.origin(rate=SLOW) as origin:
+    with bench.origin(dataset, rate=SLOW, for_peers=False) as origin:
 
         def run(gpus):
             return bench.cold(ours(bench, origin, gpus=gpus), dataset, "sequential")
@@ -77,7 +75,6 @@ def tiers(bench):
 
 def priority(bench):
     dataset = bench.data.blob()
-    load_pages(dataset)
     (name,) = dataset.digests
     # In the part of the blob that a prefetch reaches last, and too far apart to share a request.
     offsets = [dataset.size * percent // 100 // MIB * MIB for percent in range(99, 71, -4)]
@@ -111,9 +108,7 @@ def priority(bench):
 
 def fairness(bench):
     models = [bench.data.blob(), bench.data.large_shards()]
-    for dataset in models:
-        load_pages(dataset)
-    with bench.origin(rate=SLOW) as origin:
+    with bench.origin(*models, rate=SLOW, for_peers=False) as origin:
 
         def run():
             with ours(bench, origin) as mount:

@@ -2,7 +2,7 @@
 
 from benchmarks.contestants import environment, origin_flags, rclone_command
 from benchmarks.datasets import PLAIN
-from benchmarks.harness import check_copy, load_pages, time_command
+from benchmarks.harness import check_copy, time_command
 from benchmarks.results import THROUGHPUT, Target, line
 from modelcache.tiers import DEFAULT_CAP
 from support import MODELCACHE
@@ -12,9 +12,8 @@ _BUCKET = "uploads"
 
 def publish(bench):
     dataset = bench.data.blob()
-    load_pages(dataset)
     bench.data.make_bucket(_BUCKET)
-    with bench.origin() as origin:
+    with bench.origin(dataset, for_peers=False) as origin:
 
         def upload(command, limit=None):
             bench.data.empty_bucket(_BUCKET)
@@ -37,7 +36,6 @@ def publish(bench):
 
 def pull(bench):
     dataset = bench.data.blob()
-    load_pages(dataset)
     with bench.origin(dataset) as origin:
 
         def download(command_for, limit=None):

@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 from benchmarks.contestants import LocalDisk, ours, tuned
-from benchmarks.harness import drop_pages, load_pages, read
+from benchmarks.harness import drop_pages, read
 from benchmarks.results import THROUGHPUT, Metric, Target, line
 
 _READERS = {"sequential": "read", "shuffled_mmap": "shuffled mmap"}
@@ -12,7 +12,6 @@ _READERS = {"sequential": "read", "shuffled_mmap": "shuffled mmap"}
 
 @contextmanager
 def _filled(bench, dataset, mounts, reader="sequential"):
-    load_pages(dataset)
     with ExitStack() as stack:
         served = {name: stack.enter_context(cm) for name, cm in bench.entrants(mounts).items()}
         for mount in served.values():

@@ -87,6 +87,14 @@ class MemoryCgroup:
             "sockets": self._socket_bytes(),
         }
 
+    def reclaim_miscounted_slabs(self):
+        """Reclaim what v1 counts as kernel memory though it is a cache, and return its size."""
+        if self.is_v2:
+            return 0
+        before = self.unreclaimable_parts()["kernel"]
+        (self.path / "memory.force_empty").write_text("1")
+        return max(before - self.unreclaimable_parts()["kernel"], 0)
+
     def unreclaimable(self):
         return sum(self.unreclaimable_parts().values())
 
