@@ -17,7 +17,7 @@ from modelcache.cache.run import Run
 # While readers jump about, each jump needs a readahead window's worth of connections at once.
 _JUMPING_SECONDS = 0.5
 # A run grows by a chunk for each so many that lie between it and the reader.
-_LEAD_A_CHUNK = 16
+_LEAD_A_CHUNK = 8
 
 
 class Backlog:

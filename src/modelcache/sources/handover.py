@@ -14,7 +14,7 @@ from modelcache.threads import Pool
 from modelcache.tiers import HANDED_OVER_CHUNKS
 
 _HELPERS = 2
-_PATIENCE_SECONDS = 0.002
+_PATIENCE_SECONDS = 0.004
 
 
 class Helpers:

@@ -29,7 +29,7 @@ _TRICKLE_BYTES_PER_SECOND = 4096
 _ERROR_BODY_LIMIT = 4096
 _SWEEP_SECONDS = 0.05
 # When many bodies stream in, letting them gather for this long saves most wake-ups.
-_GATHER_SECONDS, _GATHER_FROM = 0.002, 8
+_GATHER_SECONDS, _GATHER_FROM = 0.001, 8
 
 
 class Response(ABC):
