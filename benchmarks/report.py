@@ -79,7 +79,7 @@ def _plot(lines, path):
     from matplotlib.figure import Figure
 
     # Warm reads are ten times faster, and would flatten the cold ones on a shared axis.
-    groups = [[line for line in lines if ("local" in line.figures) == warm] for warm in (0, 1)]
+    groups = [[line for line in lines if line.title.startswith("warm") == warm] for warm in (0, 1)]
     groups = [group for group in groups if group]
     heights = [sum(len(line.figures) + 1 for line in group) + 2 for group in groups]
     figure = Figure(figsize=(10, 0.19 * sum(heights) + 0.5), layout="constrained")

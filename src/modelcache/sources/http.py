@@ -69,7 +69,7 @@ class Response(ABC):
 
 
 def get(url: str, headers: Mapping[str, str], ca_bundle: str, response: Response) -> None:
-    """Send a GET, and do the work that its sink hands over until it has ended."""
+    """Send a GET. Returns once it has ended, and the work that it handed over is done."""
     curl, network = pycurl.Curl(), response.network
     curl.setopt(pycurl.URL, url)
     curl.setopt(pycurl.HTTPHEADER, [f"{name}: {value}" for name, value in headers.items()])
