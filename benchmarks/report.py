@@ -8,6 +8,8 @@ from benchmarks.results import OURS
 
 _MARKERS = re.compile(r"(<!-- results -->\n).*?(<!-- /results -->)", re.DOTALL)
 _HEADER = "| row | workload | modelcache | its CPU | others (their CPU) | against the target |"
+# These are ten times faster, and would flatten the cold ones on a shared axis.
+_WARM_ROWS = ("warm", "no-passthrough")
 
 
 def _number(value):
@@ -67,20 +69,23 @@ def render(results, page):
     machines = " and on ".join(sorted({result.machine for result in results.values()}))
     commits = ", ".join(sorted({f"`{result.commit}`" for result in results.values()}))
     parts = [f"Measured on {machines}, at {commits}.", table(results)]
-    lines = [line for result in results.values() for line in result.lines]
-    if races := [line for line in lines if line.unit == "GB/s" and line.figures.keys() & PEERS]:
-        _plot(races, page.with_suffix(".png"))
+    races = {False: [], True: []}
+    for name, result in results.items():
+        races[name in _WARM_ROWS] += filter(_is_race, result.lines)
+    if groups := list(filter(None, races.values())):
+        _plot(groups, page.with_suffix(".png"))
         parts.insert(1, f"![Throughput of modelcache and its peers]({page.stem}.png)")
     body = "\n\n".join(parts) + "\n"
     page.write_text(_MARKERS.sub(lambda found: found[1] + body + found[2], page.read_text()))
 
 
-def _plot(lines, path):
+def _is_race(line):
+    return line.unit == "GB/s" and line.figures.keys() & PEERS
+
+
+def _plot(groups, path):
     from matplotlib.figure import Figure
 
-    # Warm reads are ten times faster, and would flatten the cold ones on a shared axis.
-    groups = [[line for line in lines if line.title.startswith("warm") == warm] for warm in (0, 1)]
-    groups = [group for group in groups if group]
     heights = [sum(len(line.figures) + 1 for line in group) + 2 for group in groups]
     figure = Figure(figsize=(10, 0.19 * sum(heights) + 0.5), layout="constrained")
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]

@@ -10,12 +10,14 @@ import threading
 import time
 from contextlib import contextmanager
 
-_MIB, _GIB = 1 << 20, 1 << 30
-_CAPACITY = 7 * _GIB
+from benchmarks.datasets import GIB
+from support import MIB
+
+_CAPACITY = 7 * GIB
 _MADV_POPULATE_WRITE = 23
-_STEP, _STEP_SECONDS = 32 * _MIB, 0.025
+_STEP, _STEP_SECONDS = 32 * MIB, 0.025
 # The lead grows, since the host takes its oldest part.
-_LEAD, _LEAD_A_SECOND = 384 * _MIB, 192 * _MIB
+_LEAD, _LEAD_A_SECOND = 384 * MIB, 192 * MIB
 
 
 def _free_memory():
@@ -32,7 +34,7 @@ class Reserve:
     def refill(self, size=0):
         """Hold enough to read `size` bytes. It is quick just after a sample has freed its pages."""
         # rclone has each byte in memory twice, in its cache file and in its mount.
-        self._wanted = max(self._wanted, min(2 * size + 2 * _GIB * bool(size), _CAPACITY))
+        self._wanted = max(self._wanted, min(2 * size + 2 * GIB * bool(size), _CAPACITY))
         self._memory.madvise(_MADV_POPULATE_WRITE, 0, self._wanted)
 
     @contextmanager

@@ -99,7 +99,7 @@ def repeated_job(bench):
         http.post("/job_finished", json=job).raise_for_status()
         return sample
 
-    with bench.origin(dataset) as origin:
+    with bench.origin(dataset, for_peers=False) as origin:
         url = f"{origin.endpoint}/{PLAIN}/{dataset.name}/{name}"
         with ours(bench, origin) as mount, _volume_manager(bench, mount) as manager:
             first, *later = (prepare(*manager, url) for _ in range(1 + bench.runs))

@@ -2,11 +2,17 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def spawn(name: str, work: Callable[[], object]) -> None:
@@ -54,3 +60,23 @@ class Pool:
         while call := self._queue.get():
             _run_logged(*call)
             del call  # or its buffers would stay in use while the thread idles
+
+
+def fulfil(future: Future[R], work: Callable[..., R], *arguments: Any) -> None:
+    try:
+        future.set_result(work(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+
+
+def map_ahead(name: str, work: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+    """Like `map`, but up to `ahead` results are being made, or wait, at a time."""
+    window: deque[Future[R]] = deque()
+    with closing(Pool(name, ahead)) as pool:
+        for item in items:
+            window.append(Future())
+            pool.submit(fulfil, window[-1], work, item)
+            if len(window) == ahead:
+                yield window.popleft().result()
+        while window:
+            yield window.popleft().result()

@@ -26,7 +26,6 @@ class Backlog:
         self.spare = max(connections // 8, 4)
         self.pace = Pace(connections - self.spare)
         self.runs: set[Run] = set()
-        self._speculating = 0
         self._demanded: OrderedDict[Blob, None] = OrderedDict()
         self._demanded_at = 0.0
         self._wanted: OrderedDict[str, list[Blob]] = OrderedDict()
@@ -49,9 +48,13 @@ class Backlog:
                     del self._wanted[snapshot]
         blob.wanted = blob.hot = False
 
+    def forget(self, blob: Blob) -> None:
+        """Let go of a blob that has no work left."""
+        self._demanded.pop(blob, None)
+
     @property
     def may_have_more(self) -> bool:
-        return bool(self._demanded or (self._wanted and self._speculating < self._width()))
+        return bool(self._demanded or (self._wanted and self._may_speculate()))
 
     def start_run(self) -> Run | None:
         if run := self._next_demand() or self._next_speculation():
@@ -63,13 +66,11 @@ class Backlog:
             if not blob.demand:
                 self._demanded.pop(blob, None)
             blob.running += 1
-            self._speculating += run.speculative
             self.runs.add(run)
         return run
 
     def end_run(self, run: Run) -> None:
         self.runs.remove(run)
-        self._speculating -= run.speculative
         run.blob.running -= 1
 
     def _can_start(self, blob: Blob, now: float) -> bool:
@@ -101,13 +102,14 @@ class Backlog:
                 return Run(blob, start, end, speculative=False)
         return None
 
-    def _width(self) -> int:
+    def _may_speculate(self) -> bool:
+        width = self.pace.width
         if time.monotonic() - self._demanded_at < _JUMPING_SECONDS:
-            return min(self.pace.width, self._connections * 2 // 3)
-        return self.pace.width
+            width = min(width, self._connections * 2 // 3)
+        return sum(run.speculative for run in self.runs) < width
 
     def _next_speculation(self) -> Run | None:
-        if self._speculating >= self._width():
+        if not self._may_speculate():
             return None
         now = time.monotonic()
         for snapshot, blobs in self._wanted.items():

@@ -173,6 +173,7 @@ class Scheduler:
     def _retire(self, blob: Blob) -> None:
         if not (blob.waiters or blob.demand or blob.wanted or blob.running):
             self._active.discard(blob)
+            self.backlog.forget(blob)
             blob.failing_since = None
 
     def _wake(self) -> None:

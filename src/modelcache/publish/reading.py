@@ -1,7 +1,5 @@
 """Reading a whole object of a store in order, through a bounded window."""
 
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
 from modelcache.errors import Corrupt
@@ -11,6 +9,7 @@ from modelcache.snapshot.digests import CHUNK_SIZE, BlobHasher, BlobSpec
 from modelcache.sources import DirectoryStore, Store
 from modelcache.sources.buffers import Chunk
 from modelcache.sources.retry import retrying
+from modelcache.threads import map_ahead
 
 _RANGE = 4 * CHUNK_SIZE
 _RANGES_AHEAD = 4
@@ -44,14 +43,8 @@ def read_object(store: Store, key: str, size: int) -> Pieces:
         attempt() if isinstance(store, DirectoryStore) else retrying(attempt)
         return chunks
 
-    with ThreadPoolExecutor(_RANGES_AHEAD, "read") as readers:
-        window: deque[Future[list[bytes]]] = deque()
-        for start in range(0, size, _RANGE):
-            window.append(readers.submit(fetch, start))
-            if len(window) == _RANGES_AHEAD:
-                yield from window.popleft().result()
-        while window:
-            yield from window.popleft().result()
+    for chunks in map_ahead("read", fetch, range(0, size, _RANGE), _RANGES_AHEAD):
+        yield from chunks
 
 
 def hash_object(store: Store, key: str, size: int, job: Job) -> BlobSpec | None:

@@ -3,15 +3,13 @@
 import ctypes
 import errno
 import fcntl
-import itertools
 import os
 from collections.abc import Iterator
-from contextlib import closing, suppress
-from queue import SimpleQueue
+from contextlib import suppress
 
 from modelcache.snapshot.digests import CHUNK_SIZE
 from modelcache.sources.buffers import Chunk
-from modelcache.threads import Pool
+from modelcache.threads import map_ahead
 
 BLOCK = 4096
 _AHEAD = 3
@@ -79,23 +77,11 @@ class DirectFile:
             yield from self.chunks()
             return
 
-        def load(offset: int, result: SimpleQueue[tuple[Chunk, int] | OSError]) -> None:
-            try:
-                result.put((chunk := Chunk(), self.read_into(chunk.buffer, offset, CHUNK_SIZE)))
-            except OSError as error:
-                result.put(error.with_traceback(None))
+        def load(offset: int) -> tuple[Chunk, int]:
+            return (chunk := Chunk()), self.read_into(chunk.buffer, offset, CHUNK_SIZE)
 
-        results: list[SimpleQueue[tuple[Chunk, int] | OSError]]
-        results = [SimpleQueue() for _ in range(_AHEAD)]
-        with closing(Pool("read-ahead", _AHEAD - 1)) as pool:
-            for offset, result in zip(offsets, results, strict=False):
-                pool.submit(load, offset, result)
-            for offset, result in zip(offsets, itertools.cycle(results)):
-                if isinstance(loaded := result.get(), OSError):
-                    raise loaded
-                yield loaded[0].buffer[: loaded[1]]
-                if (later := offset + _AHEAD * CHUNK_SIZE) in offsets:
-                    pool.submit(load, later, result)
+        for chunk, length in map_ahead("read-ahead", load, offsets, _AHEAD):
+            yield chunk.buffer[:length]
 
 
 def allocate(fd: int, size: int) -> None:

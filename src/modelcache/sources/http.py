@@ -47,6 +47,15 @@ class Response(ABC):
     def take(self, piece: memoryview) -> int | None:
         """The next piece of a good answer's body. Returning 0 ends the transfer early."""
 
+    @functools.cached_property
+    def object_size(self) -> int | None:
+        """To be asked only once the headers have come."""
+        if self.status == 206:
+            size = self.headers.get("content-range", "").rpartition("/")[2]
+        else:
+            size = self.headers.get("content-length", "")
+        return int(size) if size.isdecimal() else None
+
     def is_unwanted(self) -> bool:
         return self.work.raised is not None
 

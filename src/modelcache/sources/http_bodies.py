@@ -19,9 +19,7 @@ class WholeBody(Response):
         self._limit = limit
 
     def take(self, piece: memoryview) -> None:
-        length = self.headers.get("content-length", "")
-        announced = int(length) if length.isdecimal() else 0
-        if max(announced, self.content.tell() + len(piece)) > self._limit:
+        if max(self.object_size or 0, self.content.tell() + len(piece)) > self._limit:
             raise TooLarge(f"{self._name} is over the limit of {self._limit} bytes")
         self.content.write(piece)
 
@@ -38,14 +36,6 @@ class RangeBody(Response):
         self._chunk: Chunk | None = None
         self._buffer = _NO_BUFFER
         self._position = self._wanted = 0
-
-    @property
-    def object_size(self) -> int | None:
-        if self.status == 206:
-            size = self.headers.get("content-range", "").rpartition("/")[2]
-        else:
-            size = self.headers.get("content-length", "")
-        return int(size) if size.isdecimal() else None
 
     def is_unwanted(self) -> bool:
         if self._receiver.abandoned:

@@ -13,7 +13,7 @@ from modelcache.errors import Invalid, ModelcacheError, NotFound, Unavailable
 from modelcache.host import mount_at
 from modelcache.sources import DirectoryStore, Store
 from modelcache.sources.lanes import Lanes
-from modelcache.threads import spawn
+from modelcache.threads import fulfil, spawn
 
 log = logging.getLogger(__name__)
 
@@ -114,14 +114,11 @@ class Source:
                 return question(self.store)
         answer: Future[T] = Future()
 
-        def work() -> None:
-            try:
-                with self.reading():
-                    answer.set_result(question(self.store))
-            except Exception as error:
-                answer.set_exception(error)
+        def work() -> T:
+            with self.reading():
+                return question(self.store)
 
-        spawn(f"ask-volume-{self.id}", work)
+        spawn(f"ask-volume-{self.id}", lambda: fulfil(answer, work))
         while not wait([answer], 0.1).done:
             if self.hung:
                 raise Unavailable(f"{self.store.location} does not answer")
