@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,6 +98,52 @@ def test_a_blob_that_the_origin_has_lost_is_an_error_until_it_is_repaired(node, 
     assert (model.path / "weights").stat().st_size == len(data)
     node.store.store.write(key_of(data), data)
     assert model.read() == "ok"
+
+
+@pytest.mark.parametrize("flips", [0, 1])
+def test_a_chunk_is_fetched_beside_its_table_and_still_checked(node, flips):
+    model = node.add({"weights": 3 * MIB})
+    table, flip = key_of(model.table("weights")), first(flips, "flip", model.digest("weights"))
+    node.proxy.fault = lambda method, path: "stall" if table in path else flip(method, path)
+    before, reader = node.status(), model.reader(way="peek")
+    wait_until(lambda: node.status()["network_bytes"] > before["network_bytes"], "the chunk")
+    assert reader.poll() is None
+    node.proxy.calm()
+    assert reader.outcome() == "ok"
+    after = node.status()
+    assert after["corrupt_chunks"] - before["corrupt_chunks"] == flips
+    assert after["network_bytes"] - before["network_bytes"] == (2 + flips) * MIB
+
+
+def test_a_lost_table_is_not_asked_for_once_its_readers_have_gone(node):
+    model = node.add({"weights": 40 * MIB})
+    node.store.store.delete(key_of(model.table("weights")))
+    with open(model.path / "weights", "rb") as file:
+        # A whole first chunk makes the worker ask for more than this reader waits for.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        assert errno_of(os.pread, file.fileno(), MIB, 0) == errno.EIO
+
+    def is_quiet():
+        seen = len(node.proxy.requests)
+        time.sleep(0.5)
+        return len(node.proxy.requests) == seen
+
+    wait_until(is_quiet, timeout=10)
+
+
+def test_an_org_that_was_seen_is_not_waited_for_and_goes_once_it_is_gone(own_node):
+    node, model = own_node, own_node.add(FILES)
+    node.start("--refresh-interval", 1)
+    wait_until(lambda: any("spaces" in path for _, path in node.proxy.requests))
+    node.proxy.fault = always("stall", "list-type")
+    assert model.read() == "ok"
+    node.proxy.calm()
+    node.store.store.delete(f"refs/models/{model.ref}/main")
+    wait_until(lambda: not (node.path / "models/org0").exists())
+    node.proxy.fault = always("slow")
+    for _ in range(10):
+        assert not (node.path / "models/org0").exists()
+        time.sleep(0.2)
 
 
 def test_a_name_that_cannot_be_looked_up_is_an_error_and_is_not_remembered(node):

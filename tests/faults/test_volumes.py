@@ -123,6 +123,23 @@ def test_several_nodes_write_one_blob_and_a_new_one_loads_it_in_an_outage(disk, 
     assert model.read() == "ok"
 
 
+def test_a_dead_origin_leaves_fetchers_for_a_volume(disk, own_node):
+    node, volume = own_node, disk.attach()
+    stocked, cold = node.add(FILES), node.add({f"{n}.bin": 16 * MIB for n in range(5)})
+    stock(volume, *stocked.files.values(), stocked.table("weights"))
+    node.start("--gpus", 0, "--volume", volume)
+    assert stocked.path.exists() and cold.read(way="peek") == "ok"
+    node.proxy.fault = always("stall")
+    stalled = [cold.reader(name, way="fault") for name in cold.files]
+    wait_until(lambda: node.status()["retries"] > 45, "the first requests to time out", 60)
+    time.sleep(3)  # past the longest pause between retries
+    budget = node.status()["budget"]
+    assert budget["connections"] / 2 < budget["connections_in_use"] < budget["connections"] - 5
+    assert stocked.read() == "ok"
+    node.proxy.calm()
+    assert [reader.outcome() for reader in stalled] == ["ok"] * 5
+
+
 def test_a_stale_ref_on_a_volume_does_not_redirect_a_model(node, volume):
     old, new = node.add(FILES), node.add(FILES)
     write_tree(volume.path, {f"refs/models/{new.ref}/main": old.id.encode()})

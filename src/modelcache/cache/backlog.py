@@ -74,9 +74,10 @@ class Backlog:
         run.blob.running -= 1
 
     def _can_start(self, blob: Blob, now: float) -> bool:
-        if blob.needs_table and blob.chunks[TABLE] == CLAIMED:
-            return False
         return now >= blob.retry_at and (blob.width is None or blob.running < blob.width)
+
+    def is_fetching_table(self, blob: Blob) -> bool:
+        return blob.needs_table and any(r.blob is blob and r.start == TABLE for r in self.runs)
 
     def _next_demand(self) -> Run | None:
         now = time.monotonic()
@@ -85,22 +86,28 @@ class Backlog:
                 blob.demand.pop(TABLE, None)
             if not blob.demand:
                 del self._demanded[blob]
-            elif self._can_start(blob, now):
+            elif self._can_start(blob, now) and (run := self._meet_demand(blob, now)):
                 self._demanded.move_to_end(blob)
-                if blob.needs_table:
-                    return Run(blob, TABLE, 0, speculative=False)
-                if blob.wanted:
-                    self._demanded_at = now
-                # Spread what is waited for over the free connections: each is slow on its own.
-                backlog = sum(len(other.demand) for other in self._demanded)
-                free = blob.width or max(self._connections - len(self.runs), self.spare)
-                length = min(-(-backlog // free), self.pace.run_chunks)
-                start = next(iter(blob.demand))
-                end = start + 1
-                while end - start < length and end in blob.demand:
-                    end += 1
-                return Run(blob, start, end, speculative=False)
+                return run
         return None
+
+    def _meet_demand(self, blob: Blob, now: float) -> Run | None:
+        start, free = next(iter(blob.demand)), self._connections - len(self.runs)
+        if blob.needs_table:
+            if blob.chunks[TABLE] == MISSING:
+                return Run(blob, TABLE, 0, speculative=False)
+            # This saves a round trip. The chunk waits for the table in its connection's buffer.
+            is_safe = free > self.spare and not blob.failures
+            return Run(blob, start, start + 1, speculative=False) if is_safe else None
+        if blob.wanted:
+            self._demanded_at = now
+        # Spread what is waited for over the free connections: each is slow on its own.
+        backlog = sum(len(other.demand) for other in self._demanded)
+        length = min(-(-backlog // (blob.width or max(free, self.spare))), self.pace.run_chunks)
+        end = start + 1
+        while end - start < length and end in blob.demand:
+            end += 1
+        return Run(blob, start, end, speculative=False)
 
     def _may_speculate(self) -> bool:
         width = self.pace.width
@@ -121,7 +128,7 @@ class Backlog:
 
     def _speculate(self, blob: Blob) -> Run | None:
         if blob.needs_table:
-            return Run(blob, TABLE, 0, speculative=True)
+            return Run(blob, TABLE, 0, speculative=True) if blob.chunks[TABLE] == MISSING else None
         start = blob.next_missing()
         if start is None:
             return None

@@ -5,6 +5,7 @@ fails, so cached models load in an outage and a stale volume cannot redirect a m
 has to wait for a source raises `Pending`.
 """
 
+import itertools
 import logging
 import threading
 from collections.abc import Callable, Hashable, Iterable
@@ -13,12 +14,12 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from modelcache.cache.index import Index, Snapshot
-from modelcache.cache.questions import MISS_SECONDS, Question, Questions
+from modelcache.cache.questions import MISS_SECONDS, Pending, Question, Questions
 from modelcache.cache.state import State
 from modelcache.errors import Corrupt, Invalid, ModelcacheError, NotFound, Unavailable
 from modelcache.snapshot import layout
 from modelcache.snapshot.manifest import MAX_MANIFEST_BYTES, Manifest
-from modelcache.snapshot.refs import Ref
+from modelcache.snapshot.refs import KINDS, Ref
 from modelcache.sources import Store
 from modelcache.sources.registry import Registry
 from modelcache.sources.source import Source
@@ -33,6 +34,7 @@ _PATIENCE_SECONDS, _FIRST_PATIENCE_SECONDS = 2, 5
 _STALE_NOTICE_SECONDS = 60
 # Larger manifests are held in memory one at a time.
 _SMALL_MANIFEST_BYTES = 2 << 20
+_MAX_ORGS = 3000
 _LAST_CHARACTER = "\U0010ffff"
 
 
@@ -51,6 +53,7 @@ class Catalog:
         self._large_manifest = threading.Lock()
         self._patience = _FIRST_PATIENCE_SECONDS
         self._stale_until = 0.0
+        self._seen_orgs: set[str] = set()
 
     @property
     def serving_stale(self) -> bool:
@@ -72,6 +75,7 @@ class Catalog:
 
         def note(found: bool) -> None:
             if not found:
+                self._seen_orgs.discard(prefix)
                 self._state.run(f"DELETE FROM pointers WHERE {_UNDER}", *_bounds(prefix))
 
         return self._ask(
@@ -81,6 +85,26 @@ class Catalog:
             note,
             self.keep_seconds,
         )
+
+    def has_org(self, kind: str, org: str) -> bool:
+        """One that was there last time is not waited for, which saves each load a round trip."""
+        prefix = f"{layout.REFS}{kind}/{org}/"
+        try:
+            return self.exists(prefix)
+        except Pending:
+            if prefix in self._seen_orgs or self._copies_under(prefix, limit=1):
+                return True
+            raise
+
+    def learn_orgs(self) -> None:
+        def list_some(store: Store) -> None:
+            for kind in KINDS:
+                prefix = f"{layout.REFS}{kind}/"
+                for name in itertools.islice(store.children(prefix), _MAX_ORGS // len(KINDS)):
+                    self._seen_orgs.add(prefix + name)
+
+        with suppress(ModelcacheError):
+            self._registry.ref_origin().ask(list_some)
 
     def children(self, prefix: str) -> list[str]:
         """The names one level under a prefix."""

@@ -45,7 +45,7 @@ class Fetcher:
         blob = run.blob
         if run.start == TABLE:
             transfer: _Transfer = _TableTransfer(self, run)
-        elif (digests := blob.digests(run.start, run.end)) is None:
+        elif (digests := blob.digests(run.start, run.end)) is None and run.end - run.start > 1:
             return None  # the table was dropped, and will be fetched first
         else:
             keep = not blob.spec.table or self.blobs.make_room(blob, for_all=run.speculative)
@@ -78,6 +78,7 @@ class Fetcher:
                 with source.reading(urgent=not run.speculative) as operation:
                     run.source, run.progress_at = source, time.monotonic()
                     transfer.receive_from(source, operation)
+                transfer.finish()
                 return None
             except _Superseded:
                 return None
@@ -131,11 +132,16 @@ class _Transfer:
     def receive_from(self, source: Source, operation: Operation) -> None:
         self._source, self._operation = source, operation
 
+    def finish(self) -> None:
+        """Called once the source has been let go."""
+
 
 class _ChunkTransfer(_Transfer):
-    def __init__(self, fetcher: Fetcher, run: Run, digests: bytes, keep: bool) -> None:
+    def __init__(self, fetcher: Fetcher, run: Run, digests: bytes | None, keep: bool) -> None:
+        """Only a run of one chunk can start without its digests."""
         super().__init__(fetcher, run)
         self._digests = digests
+        self._unchecked: list[tuple[Chunk, int]] = []
         self._keep = keep
         self._arrivals: list[float] = []
 
@@ -152,11 +158,25 @@ class _ChunkTransfer(_Transfer):
             self._fetcher.scheduler.pace.observe(times[0] - began, between)
 
     def filled(self, chunk: Chunk, length: int) -> None:
-        fetcher, run = self._fetcher, self._run
-        blob, index = run.blob, run.next
         self._arrivals.append(time.monotonic())
         self._count(length)
-        expected = self._digests[(index - run.start) * DIGEST_SIZE :][:DIGEST_SIZE]
+        if self._digests is None:
+            self._unchecked = [(chunk, length)]
+        else:
+            self._accept(chunk, length, self._digests)
+
+    def finish(self) -> None:
+        if self._unchecked:
+            run, (chunk, length) = self._run, self._unchecked.pop()
+            run.source = None
+            self._fetcher.scheduler.wait_for_table(run.blob)
+            if digests := run.blob.digests(run.start, run.end):
+                self._accept(chunk, length, digests)
+
+    def _accept(self, chunk: Chunk, length: int, digests: bytes) -> None:
+        fetcher, run = self._fetcher, self._run
+        blob, index = run.blob, run.next
+        expected = digests[(index - run.start) * DIGEST_SIZE :][:DIGEST_SIZE]
         if blake3(chunk.buffer[:length]).digest() != expected:
             fetcher.blobs.recheck_table(blob)
             raise Corrupt(

@@ -23,7 +23,7 @@ from modelcache.snapshot import layout
 from modelcache.snapshot.digests import BlobSpec, is_digest
 from modelcache.snapshot.refs import Ref, parse_target
 from modelcache.sources.registry import Registry
-from modelcache.threads import repeat
+from modelcache.threads import repeat, spawn
 from modelcache.tiers import Budget, cap_for
 from modelcache.warning import warn_on_failure
 
@@ -62,9 +62,8 @@ class Node:
         self.settings = settings
         self.budget = budget = Budget.for_cap(memory_cap(settings))
         run_dir = Path(settings.run_dir) if session else None
-        lanes = budget.connections // 4
         self.registry = Registry(
-            settings, lanes, run_dir and run_dir / "sources.json", session or ""
+            settings, budget.connections, run_dir and run_dir / "sources.json", session or ""
         )
         self.state = state = State(settings.state_path, run_dir and run_dir / "state.db")
         self.cas = Cas(settings.cache_dir, settings.cache_limit(), Ledger(state, settings.eviction))
@@ -92,6 +91,7 @@ class Node:
             if undeclared or pin.owner.startswith(HOLD_OWNER):
                 self.pins.remove(pin.target, pin.owner)
         interval, closed = self.settings.scrub_interval, self._closed
+        spawn("learn-orgs", self.catalog.learn_orgs)
         repeat("upkeep", _UPKEEP_SECONDS, self._upkeep, closed)
         repeat("pins", self.catalog.keep_seconds, self._keep_pins_local, closed)
         repeat(

@@ -55,6 +55,7 @@ class Scheduler:
         self.pace = self.backlog.pace
         self.lock = threading.RLock()
         self._work = threading.Condition(self.lock)
+        self._table_news = threading.Condition(self.lock)
         self._any_active = threading.Event()
         self._active: set[Blob] = set()
         self._threads = self._idle = 0
@@ -140,8 +141,15 @@ class Scheduler:
                 blob.chunks[index] = MISSING
             blob.demand.pop(index, None)
             if index == TABLE:
+                self._table_news.notify_all()
                 self._wake()
             return self.offer(blob, index, chunk)
+
+    def wait_for_table(self, blob: Blob) -> None:
+        """Until it has come, or no request for it is left."""
+        with self.lock:
+            while self.backlog.is_fetching_table(blob):
+                self._table_news.wait(_TICK_SECONDS)
 
     def offer(self, blob: Blob, index: int, chunk: Chunk | None) -> list[Read]:
         with self.lock:
@@ -230,7 +238,8 @@ class Scheduler:
             self._release(run)
             if final and not isinstance(error, NoRoom):
                 failed = self._unpark(blob, lambda read: run.next in (TABLE, *read.waiting))
-                blob.demand.pop(run.next, None)
+                for index in list(blob.demand) if run.next == TABLE else [run.next]:
+                    blob.demand.pop(index, None)
             elif error is None and blob.width:
                 blob.width = blob.width + 1 if blob.width < self._connections else None
             self._retire(blob)

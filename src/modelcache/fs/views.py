@@ -68,9 +68,8 @@ class Views:
                 return self._hub_ref(Repo.from_hub_folder(folder), "/".join(tag), path)
             case ("hub", folder, part, _):
                 return self._hub_commit(Repo.from_hub_folder(folder), part, name)
-            case (_, _):
-                exists = is_name(name) and catalog.exists(f"{layout.REFS}{'/'.join(path)}/")
-                return Listing(path) if exists else None
+            case (kind, org):
+                return Listing(path) if is_name(org) and catalog.has_org(kind, org) else None
             case (_, _, _):
                 exists = is_name(name) and self._has_repo(Repo(*path), layout.REFS)
                 return Listing(path) if exists else None

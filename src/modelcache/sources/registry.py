@@ -29,14 +29,15 @@ class Registry:
     """Ids only grow. With a `path`, changes last for as long as the mount `session` does."""
 
     def __init__(
-        self, settings: Settings, lanes: int, path: Path | None = None, session: str = ""
+        self, settings: Settings, connections: int, path: Path | None = None, session: str = ""
     ) -> None:
         self._settings = settings
-        self._lanes = lanes
+        self._connections = connections
         self._path = path
         self._lock = threading.RLock()
         self._sources: tuple[Source, ...] = ()
-        self.private = Source(-1, "private", DirectoryStore(settings.state_path / "private"), lanes)
+        private = DirectoryStore(settings.state_path / "private")
+        self.private = Source(-1, "private", private, connections)
         """Job content that must stay on this node."""
         self._saved = _Saved(session)
         if path and path.exists():
@@ -77,7 +78,7 @@ class Registry:
                 )
         elif kind == "volume":
             raise Invalid(f"a volume is a directory; add {location} with --kind origin")
-        source = Source(id, kind, store, self._lanes)
+        source = Source(id, kind, store, self._connections)
         self._sources += (source,)
         self._saved.next_id = max(self._saved.next_id, id + 1)
         pause = _DIRECTORY_CHECK_SECONDS if source.can_hang else _BUCKET_CHECK_SECONDS

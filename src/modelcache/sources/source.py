@@ -37,7 +37,7 @@ class Operation:
 
 
 class Source:
-    def __init__(self, id: int, kind: Kind, store: Store, lanes: int) -> None:
+    def __init__(self, id: int, kind: Kind, store: Store, connections: int) -> None:
         self.id = id
         self.kind = kind
         self.store = store
@@ -52,7 +52,8 @@ class Source:
         self._answered_at = 0.0
         self._operations: set[Operation] = set()
         # Bounds the threads, and so the buffers, that a hung filesystem can swallow.
-        self._lanes = Lanes(lanes)
+        self._lanes = Lanes(connections // 4)
+        self._max_in_an_outage = connections * 3 // 4
 
     @property
     def state(self) -> State:
@@ -100,12 +101,19 @@ class Source:
     def reading(self, urgent: bool = True) -> Iterator[Operation]:
         if self.can_hang and (self.hung or not self._lanes.enter(urgent, lambda: self.hung)):
             raise Unavailable(f"{self.store.location} does not answer")
+        if (fault := self.fault) and self._is_swallowing_threads():
+            raise Unavailable(fault)
         try:
             with self._noting_faults(watched=self.can_hang) as operation:
                 yield operation
         finally:
             if self.can_hang:
                 self._lanes.leave()
+
+    def _is_swallowing_threads(self) -> bool:
+        """A dead origin must leave some fetchers for what the volumes have."""
+        silent = time.monotonic() - self._answered_at > _SILENT_SECONDS
+        return silent and len(self._operations) >= self._max_in_an_outage
 
     def ask(self, question: Callable[[Store], T]) -> T:
         """Read names or a manifest. An origin is waited for; a hung volume is left behind."""
