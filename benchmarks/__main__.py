@@ -58,7 +58,7 @@ def _render(path):
 
 @click.command(epilog=f"Rows: {', '.join(ROWS)}. Workloads: {', '.join(tuning.WORKLOADS)}.")
 @click.argument("names", nargs=-1, metavar="[ROW... | render | tune-rclone [WORKLOAD...]]")
-@click.option("--runs", type=click.IntRange(1), default=3, help="Samples of each contestant [3].")
+@click.option("--runs", type=click.IntRange(1), default=5, help="Samples of each contestant [5].")
 @click.option("--only", type=click.Choice(["ours"]), help="Leave out the peers; nothing is saved.")
 @click.option(
     "--scale",

@@ -108,10 +108,13 @@ def describe_commit():
 
 
 def describe_machine(work):
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu_info = Path("/proc/cpuinfo").read_text()
+    # A VM's name for its processor often hides the generation, which the family gives.
+    cpu = re.search(r"cpu family\s*: (\d+).*?name\s*: ([^\n]*)", cpu_info, re.DOTALL)
+    processor = f"{cpu[2]} (family {cpu[1]})" if cpu else platform.machine()
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") / 2**30
     parts = [
-        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}",
+        f"{len(os.sched_getaffinity(0))} cores of {processor}",
         f"{memory:.0f} GiB of memory",
         _output("findmnt", "--noheadings", "--output=FSTYPE", "--target", work),
         f"Linux {platform.release().partition('-')[0]}",
