@@ -9,6 +9,8 @@ A chunk is claimed by one run at a time, so any number of readers cause one fetc
 
 import time
 from collections import OrderedDict
+from itertools import chain
+from operator import attrgetter
 
 from modelcache.cache.blob import CLAIMED, MISSING, TABLE, Blob
 from modelcache.cache.pace import Pace
@@ -120,7 +122,10 @@ class Backlog:
             return None
         now = time.monotonic()
         for snapshot, blobs in self._wanted.items():
-            for blob in sorted(blobs, key=lambda blob: (not blob.hot, blob.hot and blob.running)):
+            # A large tier has a thousand blobs here, most of them small and wholly claimed.
+            unclaimed = (b for b in blobs if b.spec.table or b.chunks[0] == MISSING)
+            hot = sorted([blob for blob in blobs if blob.hot], key=attrgetter("running"))
+            for blob in chain(hot, unclaimed):
                 if self._can_start(blob, now) and (run := self._speculate(blob)):
                     self._wanted.move_to_end(snapshot)
                     return run
@@ -132,20 +137,21 @@ class Backlog:
         start = blob.next_missing()
         if start is None:
             return None
-        # Shorter runs near the end, so that the last ones finish together.
-        length = min(self.pace.run_chunks, max(-(-self._missing() // self.pace.width), 2))
+        length = min(self.pace.run_chunks, blob.spec.chunks - start)
         if blob.hot and start >= blob.last_read:
             length = min(length, 2 + (start - blob.last_read) // _LEAD_A_CHUNK)
+        if length > 2:  # shorter runs near the end, so that the last ones finish together
+            width = self.pace.width
+            length = min(length, max(-(-self._missing(enough=length * width) // width), 2))
         end = start + 1
-        while end - start < length and end < blob.spec.chunks and blob.chunks[end] == MISSING:
+        while end - start < length and blob.chunks[end] == MISSING:
             end += 1
         return Run(blob, start, end, speculative=True)
 
-    def _missing(self) -> int:
-        """Counted only as far as it can shorten a run."""
+    def _missing(self, enough: int) -> int:
         count = sum(run.end - run.next for run in self.runs)
-        for blobs in self._wanted.values():
-            for blob in blobs:
-                if (count := count + blob.count(MISSING)) > self.pace.width * self.pace.run_chunks:
-                    return count
+        for blob in chain.from_iterable(self._wanted.values()):
+            if count >= enough:
+                break
+            count += blob.count(MISSING)
         return count
