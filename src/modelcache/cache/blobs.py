@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from blake3 import blake3
 from cachetools import LRUCache
 
-from modelcache.cache.blob import CLAIMED, MISSING, STORED, Blob
+from modelcache.cache.blob import MISSING, STORED, Blob
 from modelcache.cache.cas import Cas, written_chunks
 from modelcache.cache.ledger import Item
 from modelcache.cache.statistics import Statistics
@@ -131,8 +131,9 @@ class Blobs:
         if blob.file and self._is_unlinked(blob.file):
             self.locate(blob)
         with blob.disk_lock:
-            claimed = (blob.count(STORED) + blob.count(CLAIMED)) * CHUNK_SIZE
-            size = spec.size if for_all else min(claimed, spec.size)
+            size = spec.size
+            if not for_all and blob.reserved < size:
+                size = min((spec.chunks - blob.count(MISSING)) * CHUNK_SIZE, size)
             if blob.whole or (blob.file and size <= blob.reserved):
                 return True
             if not self._cas.reserve(Item(spec.key, spec.blob, size)):

@@ -63,7 +63,7 @@ class Fetcher:
 
     def _record_progress(self, blob: Blob) -> None:
         now = time.monotonic()
-        if now - blob.recorded_at > _PROGRESS_SECONDS or not blob.count(CLAIMED):
+        if now - blob.recorded_at > _PROGRESS_SECONDS or not blob.has(CLAIMED):
             blob.recorded_at = now
             done = min(blob.count(STORED) * CHUNK_SIZE, blob.spec.size)
             self.cas.ledger.progress(blob.spec.key, done)
