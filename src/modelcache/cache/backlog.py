@@ -123,9 +123,9 @@ class Backlog:
         now = time.monotonic()
         for snapshot, blobs in self._wanted.items():
             # A large tier has a thousand blobs here, most of them small and wholly claimed.
-            unclaimed = (b for b in blobs if b.spec.table or b.chunks[0] == MISSING)
+            rest = (b for b in blobs if not b.hot and (b.spec.table or b.chunks[0] == MISSING))
             hot = sorted([blob for blob in blobs if blob.hot], key=attrgetter("running"))
-            for blob in chain(hot, unclaimed):
+            for blob in chain(hot, rest):
                 if self._can_start(blob, now) and (run := self._speculate(blob)):
                     self._wanted.move_to_end(snapshot)
                     return run

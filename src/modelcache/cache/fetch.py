@@ -141,7 +141,7 @@ class _ChunkTransfer(_Transfer):
         """Only a run of one chunk can start without its digests."""
         super().__init__(fetcher, run)
         self._digests = digests
-        self._unchecked: list[tuple[Chunk, int]] = []
+        self._unchecked: tuple[Chunk, int] | None = None
         self._keep = keep
         self._arrivals: list[float] = []
 
@@ -161,14 +161,14 @@ class _ChunkTransfer(_Transfer):
         self._arrivals.append(time.monotonic())
         self._count(length)
         if self._digests is None:
-            self._unchecked = [(chunk, length)]
+            self._unchecked = chunk, length
         else:
             self._accept(chunk, length, self._digests)
 
     def finish(self) -> None:
         if self._unchecked:
-            run, (chunk, length) = self._run, self._unchecked.pop()
-            run.source = None
+            run, (chunk, length) = self._run, self._unchecked
+            run.source = self._unchecked = None
             self._fetcher.scheduler.wait_for_table(run.blob)
             if digests := run.blob.digests(run.start, run.end):
                 self._accept(chunk, length, digests)

@@ -77,8 +77,11 @@ class Source:
         """Also tells of requests that stall or are being retried, and so have not failed yet."""
         since = time.monotonic() - _SILENT_SECONDS
         waiting = any(op.progress_at < since for op in self._operations.copy())
-        silent = waiting and self._answered_at < since
-        return self.known_problem or ("it does not answer" if silent else None)
+        return self.known_problem or ("it does not answer" if waiting and self._silent else None)
+
+    @property
+    def _silent(self) -> bool:
+        return time.monotonic() - self._answered_at > _SILENT_SECONDS
 
     @contextmanager
     def _operation(self, watched: bool) -> Iterator[Operation]:
@@ -99,10 +102,10 @@ class Source:
 
     @contextmanager
     def reading(self, urgent: bool = True) -> Iterator[Operation]:
-        if self.can_hang and (self.hung or not self._lanes.enter(urgent, lambda: self.hung)):
-            raise Unavailable(f"{self.store.location} does not answer")
         if (fault := self.fault) and self._is_swallowing_threads():
             raise Unavailable(fault)
+        if self.can_hang and (self.hung or not self._lanes.enter(urgent, lambda: self.hung)):
+            raise Unavailable(f"{self.store.location} does not answer")
         try:
             with self._noting_faults(watched=self.can_hang) as operation:
                 yield operation
@@ -112,8 +115,7 @@ class Source:
 
     def _is_swallowing_threads(self) -> bool:
         """A dead origin must leave some fetchers for what the volumes have."""
-        silent = time.monotonic() - self._answered_at > _SILENT_SECONDS
-        return silent and len(self._operations) >= self._max_in_an_outage
+        return self._silent and len(self._operations) >= self._max_in_an_outage
 
     def ask(self, question: Callable[[Store], T]) -> T:
         """Read names or a manifest. An origin is waited for; a hung volume is left behind."""
