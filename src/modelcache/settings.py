@@ -158,4 +158,6 @@ def normalise_location(location: object) -> str:
     """An absolute path or a URL, without a trailing slash."""
     if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location).strip()):
         raise Invalid(f"{location!r} is not a location; give a directory or s3://bucket[/prefix]")
+    if "\0" in str(text):
+        raise Invalid(f"{location!r} has a NUL character, which no path or URL can hold")
     return str(text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text)))

@@ -79,6 +79,12 @@ def test_a_size_that_is_almost_a_number_is_refused(text):
         parse_size(text)
 
 
+@pytest.mark.parametrize("location", ["~\0", "/mnt/a\0b"], ids=["home", "absolute"])
+def test_a_location_with_a_nul_is_refused(location):
+    with pytest.raises(Invalid, match="NUL"):
+        load_settings(mountpoint=location)
+
+
 @pytest.mark.parametrize("name", Settings.__struct_fields__)
 @given(value=odd_values)
 def test_any_value_is_refused_in_one_line_or_usable(name, value):
