@@ -103,8 +103,8 @@ torch=torch==2.16.0
 
 # Apart from .venv, so that modelcache is tested without torch and the loaders without modelcache.
 install_loaders() {
-    pip_install models $torch transformers==5.27.1 sentence-transformers==6.3.0 \
-        huggingface-hub==2.9.0 datasets==5.3.0 diffusers==0.44.0 gguf==0.19.0 pillow==13.1.0 blake3
+    pip_install models $torch transformers==5.27.1 sentence-transformers==6.4.0 \
+        huggingface-hub==2.10.0 datasets==5.3.0 diffusers==0.44.0 gguf==0.19.0 pillow==13.1.0 blake3
     # ONNX Runtime has no build for Python 3.15 yet.
     python=python3.14 pip_install onnx onnxruntime==1.32.0
 }
