@@ -66,7 +66,10 @@ class Node:
     def __init__(self, world, name):
         self.world, self.name = world, name
         self.planner = FleetPlanner(
-            Tunables(BUDGET.connections, 120), Statistics(), world.random, _SHARING
+            Tunables(BUDGET.connections, BUDGET.socket_bytes, 120),
+            Statistics(),
+            world.random,
+            _SHARING,
         )
         self.up, self.down = Link(world.links.upload), Link(world.links.download)
         self.stored, self.errands, self.running = set(), {}, set()

@@ -21,7 +21,7 @@ from modelcache.transfer.pool import FetcherLost
 from support import MIB
 
 TIMEOUT = 30
-TUNABLES = Tunables(connections=12, read_timeout=TIMEOUT, window=2)
+TUNABLES = Tunables(connections=12, socket_bytes=448 << 10, read_timeout=TIMEOUT, window=2)
 ORIGIN = Policy(0)
 VOLUME = Policy(1, share=0.4, can_race=False, is_origin=False, is_remote=False)
 FILES = [
@@ -118,6 +118,10 @@ class World:
                 table = Table(b"", 0) if spec in self.tables else None
                 self.tell(p.Prepared(fill, chunks, is_granted, was_absent, is_named, stored, table))
 
+    def do_all_chores(self):
+        while self.chores:
+            self.do_chore()
+
     def remove(self, spec):
         self.disk.pop(spec, None)
         self.named.discard(spec)
@@ -190,8 +194,8 @@ class PlannerMachine(RuleBasedStateMachine):
         start = int(file.spec.size * where) // 4096 * 4096
         for offset in range(start, file.spec.size, length)[:count]:
             self.world.read(file, offset, length)
-        while is_disk_quick and self.world.chores:
-            self.world.do_chore()
+        if is_disk_quick:
+            self.world.do_all_chores()
 
     @rule(file=files)
     def open(self, file):
@@ -319,8 +323,7 @@ def test_many_readers_of_one_chunk_cause_one_fetch():
 def test_a_job_that_crawls_is_raced_on_a_blob_that_was_throttled():
     world = World()
     read = world.read(FILES[1], 0, MIB)
-    while world.chores:
-        world.do_chore()
+    world.do_all_chores()
     world.end(world.jobs[0], Throttled("429"))
     world.wait(1)
     (crawling,) = world.jobs
@@ -333,8 +336,7 @@ def test_a_job_that_crawls_is_raced_on_a_blob_that_was_throttled():
 def test_a_throttled_table_is_not_kept_waiting_by_the_jobs_that_wait_for_it():
     world = World()
     reads = [world.read(FILES[3], index * MIB, MIB) for index in range(4)]
-    while world.chores:
-        world.do_chore()
+    world.do_all_chores()
     table, *others = world.jobs
     assert table.start == TABLE and others
     world.end(table, Throttled("429"))
@@ -363,8 +365,7 @@ def test_a_reader_is_not_queued_behind_a_prefetch():
     world.advance(world.jobs[0])
     assert len(world.jobs) > 5
     read = world.read(FILES[0], 0, 100)
-    while world.chores:
-        world.do_chore()
+    world.do_all_chores()
     assert read in world.jobs[-1].reads
 
 
@@ -394,3 +395,17 @@ def test_a_write_that_fails_still_gives_the_reader_its_bytes():
     read = world.read(FILES[3], MIB + 4096, MIB)
     world.run()
     assert world.answers[read] is None and world.fetched <= 4
+
+
+def test_a_good_copy_clears_the_count_of_wrong_ones():
+    world = World()
+    world.has_room = False  # so that each read fetches the chunk again
+    for _ in range(TUNABLES.mismatch_attempts):
+        read = world.read(FILES[3], 0, 4096)
+        world.do_all_chores()
+        while world.jobs[0].start == TABLE:
+            world.advance(world.jobs[0])
+            world.do_all_chores()
+        world.end(world.jobs[0], Corrupt("wrong"))
+        world.run()
+        assert world.answers[read] is None

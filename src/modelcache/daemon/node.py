@@ -104,7 +104,7 @@ async def open_node(
     serves_peers = has_peers and bool(settings.peer_listen)
     budget = Budget.for_cap(cap, host.cpu_limit(), settings.fetchers, taken, serves_peers)
     window = max(keeper.session.readahead // CHUNK_SIZE if keeper else 0, _MIN_WINDOW)
-    tunables = Tunables(budget.connections, settings.read_timeout, window, budget.socket_bytes)
+    tunables = Tunables(budget.connections, budget.socket_bytes, settings.read_timeout, window)
     trust = Trust.from_files(settings.trusted_key) if settings.trusted_key else None
     statistics, memory = Statistics(), budget.metadata_bytes
     with ExitStack() as parts:

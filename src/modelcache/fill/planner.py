@@ -304,6 +304,7 @@ class Planner:
         job.progress_at = fill.progress_at = self._progress_at = self._now
         fill.timed_out_at = None
         fill.setbacks.pop((job.lane.policy.id, index == TABLE), None)
+        fill.mismatches.pop((job.lane.policy.id, index), None)
         fill.copy_to_volumes |= job.lane.policy.is_remote
 
     def _table_arrived(self, event: p.TableArrived) -> None:

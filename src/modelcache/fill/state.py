@@ -184,7 +184,7 @@ class Fill:
     setbacks: dict[tuple[int, bool], Setback] = field(default_factory=dict)
     """By source, and by whether it was the table that failed."""
     mismatches: Counter[tuple[int, int]] = field(default_factory=Counter)
-    """By source and chunk."""
+    """How many wrong copies have come in a row, by source and chunk."""
     width: int | None = None
     """A limit on its jobs, after a source asked us to slow down."""
     timed_out_at: float | None = None

@@ -7,12 +7,12 @@ from typing import NamedTuple
 class Tunables(NamedTuple):
     connections: int
     """How many jobs may run at once, from the memory budget."""
+    socket_bytes: int
+    """The usual receive buffer of a connection, from the memory budget."""
     read_timeout: float
     """Seconds without progress on a blob, after which its reads fail."""
     window: int = 16
     """The kernel's readahead, in chunks. One page fault asks for this much."""
-    socket_bytes: int = 448 << 10
-    """The usual receive buffer of a connection, from the memory budget."""
 
     small_job_bytes: int = 32 << 10
     small_job_weight: float = 0.25
