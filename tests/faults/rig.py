@@ -110,6 +110,13 @@ class Node(Mount):
     def status(self):
         return Client(self.run_dir).status()  # tests poll it, and a command takes a while to start
 
+    def status_after(self, network_bytes):
+        """A chunk is counted once it is stored, which may be after its reader has been answered."""
+        wait_until(
+            lambda: self.status()["network_bytes"] >= network_bytes, "the last chunk's count"
+        )
+        return self.status()
+
     def wait_for_log(self, text):
         wait_until(lambda: text in self.log.read_text(), f"{text!r} in the log")
 

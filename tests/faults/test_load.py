@@ -44,9 +44,7 @@ def test_32_cold_readers_of_one_file_the_first_of_them_killed(node):
     assert first.outcome() == "SIGKILL"
     node.proxy.calm()
     assert [reader.outcome() for reader in others] == ["ok"] * 31
-    expected = before["network_bytes"] + 8 * MIB
-    wait_until(lambda: node.status()["network_bytes"] >= expected, "the last chunk to be counted")
-    after = node.status()
+    after = node.status_after(before["network_bytes"] + 8 * MIB)
     # A request that was issued again may bring its first chunk twice.
     allowed = (8 + after["retries"] - before["retries"]) * MIB
     assert 8 * MIB <= after["network_bytes"] - before["network_bytes"] <= allowed

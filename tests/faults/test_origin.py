@@ -110,10 +110,7 @@ def test_a_chunk_is_fetched_beside_its_table_and_still_checked(node, flips):
     assert reader.poll() is None
     node.proxy.calm()
     assert reader.outcome() == "ok"
-    # A chunk is counted once it is stored, which may be after its reader has been answered.
-    expected = before["network_bytes"] + (2 + flips) * MIB
-    wait_until(lambda: node.status()["network_bytes"] >= expected, "the last chunk to be counted")
-    after = node.status()
+    after = node.status_after(before["network_bytes"] + (2 + flips) * MIB)
     assert after["corrupt_chunks"] - before["corrupt_chunks"] == flips
     assert after["network_bytes"] - before["network_bytes"] == (2 + flips) * MIB
 

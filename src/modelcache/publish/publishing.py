@@ -28,7 +28,7 @@ class Published(msgspec.Struct, kw_only=True):
     uploaded_bytes: int = 0
     repaired_blobs: int = 0
     origin: str
-    created_store: bool
+    created_store: bool = False
     dry_run: bool
     replaced: str | None = None
     """The other snapshot that the tag named before."""
@@ -72,7 +72,6 @@ def publish(
         files=len(plan.contents),
         bytes=sum(content.size for content in plan.contents),
         origin=store.location,
-        created_store=dry_run and store.read_marker() is None,
         dry_run=dry_run,
         replaced=naming.snapshot_at(store, layout.ref_key(plan.refs[0])),
         paths=sorted(content.path for content in plan.contents) if dry_run else None,
@@ -111,6 +110,7 @@ def _write(
 
 def _rehearse(writer: Writer, plan: Plan, result: Published, move: bool) -> Manifest | None:
     """Local files are hashed, which gives the exact outcome. Remote ones are not fetched."""
+    result.created_store = writer.store.read_marker() is None
     if not all(content.is_local for content in plan.contents):
         result.uploaded_bytes = writer.bytes_to_copy(plan.contents)
         return None

@@ -6,9 +6,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 
-lazy from urllib3 import BaseHTTPResponse
-
-from modelcache.content_range import parse_content_range
+from modelcache.content_range import start_and_size
 from modelcache.errors import (
     Conflict,
     Corrupt,
@@ -69,7 +67,7 @@ class S3Store(Store):
             return
         what, end = f"{self.location}/{key}", offset + length
         with self._bucket.get(what, self.prefix + key, range=f"bytes={offset}-{end - 1}") as answer:
-            position, size = _extent(answer)
+            position, size = start_and_size(answer.status, answer.headers)
             if size is not None and size < end:
                 raise Corrupt(f"{what} is too short")
             if position is None or position > offset:
@@ -88,7 +86,7 @@ class S3Store(Store):
         def attempt() -> tuple[bytes, str]:
             content = io.BytesIO()
             with self._bucket.get(what, self.prefix + key) as answer:
-                size = _extent(answer)[1] or 0
+                size = start_and_size(answer.status, answer.headers)[1] or 0
                 for piece in body_of(answer):
                     if max(size, content.tell() + len(piece)) > limit:
                         raise TooLarge(f"{what} is over the limit of {limit} bytes")
@@ -112,7 +110,10 @@ class S3Store(Store):
         # With no Range, because an empty object has none. The body is left unread.
         what = f"{self.location}/{key}"
         with suppress(NotFound), self._bucket.get(what, self.prefix + key) as answer:
-            size, modified = _extent(answer)[1], answer.headers.get("last-modified")
+            size, modified = (
+                start_and_size(answer.status, answer.headers)[1],
+                answer.headers.get("last-modified"),
+            )
             if size is None or modified is None:
                 raise Unavailable(f"{what}: the answer is not S3's; check any proxy")
             return Entry(key, size, parsedate_to_datetime(modified).timestamp())
@@ -193,13 +194,3 @@ class S3Store(Store):
     def delete(self, key: str) -> None:
         with suppress(NotFound):
             self.call(key, lambda s3: s3.delete_object(Bucket=self.bucket, Key=self.prefix + key))
-
-
-def _extent(answer: BaseHTTPResponse) -> tuple[int | None, int | None]:
-    """Where a body starts in its object, and the object's size, as far as the answer says."""
-    if answer.status == 206:
-        held = parse_content_range(answer.headers.get("content-range", ""))
-        return (held.start, held.size) if held else (None, None)
-    # This is the whole object, which a proxy may send even when a range was asked for.
-    size = answer.headers.get("content-length", "")
-    return 0, int(size) if size.isdecimal() else None

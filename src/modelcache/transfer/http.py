@@ -13,7 +13,7 @@ from typing import Any
 
 import pycurl
 
-from modelcache.content_range import parse_content_range
+from modelcache.content_range import start_and_size
 from modelcache.disk.buffers import Buffer
 from modelcache.errors import Corrupt, ModelcacheError, Unavailable
 from modelcache.locations import Address
@@ -43,7 +43,7 @@ class Get:
         self.extent = extent
         self.round_trip = 0.0
         self.object_size: int | None = None
-        """Known once a partial answer has begun."""
+        """Known once a good answer has begun."""
         self._on_chunk = on_chunk
         self._on_end = on_end
         self._new_buffer = new_buffer
@@ -61,14 +61,11 @@ class Get:
         if line.startswith(b"HTTP/"):
             on_answer()
             self._status, self._header_lines = int(line.split()[1]), []
-            return
-        self._header_lines.append(line)
-        name, _, value = line.partition(b":")
-        if name.lower() == b"content-range" and (
-            held := parse_content_range(value.decode("latin-1"))
-        ):
-            self.object_size = held.size
-            if held.start != self.extent.start:
+        elif line.strip():
+            self._header_lines.append(line)
+        elif self._status in (200, 206):
+            start, self.object_size = start_and_size(self._status, self.headers())
+            if self._status == 206 and start not in (None, self.extent.start):
                 self._failure = Unavailable("the answer has another range; check any proxy")
 
     def on_body(self, piece: memoryview) -> int | None:
@@ -121,13 +118,9 @@ class Get:
     def _explain(self, fault: str | None) -> ModelcacheError | Refusal:
         if fault:
             return Unavailable(fault)
-        headers = self.headers()
         if self._status not in (200, 206):
-            return Refusal(self._status, headers, self._error_body)
-        size = self.object_size
-        if self._status == 200 and (length := headers.get("content-length", "")).isdecimal():
-            size = int(length)
-        if size is not None and size < self.extent.stop:
+            return Refusal(self._status, self.headers(), self._error_body)
+        if self.object_size is not None and self.object_size < self.extent.stop:
             return Corrupt("it is too short")
         return Unavailable("the body ended early")
 
