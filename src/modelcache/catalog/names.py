@@ -26,7 +26,7 @@ from modelcache.tasks import Threads
 
 Listing = Callable[[Store], Iterable[str]]
 
-# How long the origin may be silent before a copy is used. The first answer also loads boto3.
+# How long the origin may be silent before a copy is used. The first answer also loads botocore.
 _PATIENCE_SECONDS, _FIRST_PATIENCE_SECONDS = 2, 5
 # A known fault may be old news, so the origin still gets a moment to answer.
 _MOMENT_SECONDS = 0.2

@@ -59,7 +59,7 @@ class S3Store(Store):
         return self._bucket.refused(f"{self.location}/{key}", status, headers, body)
 
     def call[T](self, key: str, request: Callable[[S3Client], T]) -> T:
-        """Make one boto3 request about `key`, under the retry policy."""
+        """Make one botocore request about `key`, under the retry policy."""
         return self._bucket.retrying(lambda: self._bucket.call(f"{self.location}/{key}", request))
 
     def read_range(self, key: str, offset: int, length: int) -> Iterator[bytes]:
@@ -157,7 +157,7 @@ class S3Store(Store):
             yield from filter(None, (key.removeprefix(self.prefix + prefix) for key in keys))
 
     def put(self, key: str, data: bytes) -> None:
-        """Store a small object without boto3, which would take most of the time."""
+        """Store a small object without botocore, which would take most of the time."""
         what = f"{self.location}/{key}"
         self._bucket.retrying(lambda: self._bucket.put(what, self.prefix + key, data))
 

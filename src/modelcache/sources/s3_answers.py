@@ -1,4 +1,4 @@
-"""What a bucket's refusals mean, whether boto3, a plain GET or a fetcher received them."""
+"""What a bucket's refusals mean, whether botocore, a plain GET or a fetcher received them."""
 
 import re
 from collections.abc import Mapping

@@ -1,8 +1,8 @@
 """Reaching one bucket: its session, its region and its keys.
 
-Requests leave by three ways: boto3 calls, plain requests, and addresses for fetchers. Every refusal
-comes back to `Bucket.refused`, so that what one way learns (the bucket is in another region, the
-keys were rotated) holds for all of them.
+Requests leave by three ways: botocore calls, plain requests, and addresses for fetchers. Every
+refusal comes back to `Bucket.refused`, so that what one way learns (the bucket is in another
+region, the keys were rotated) holds for all of them.
 """
 
 import threading
@@ -65,7 +65,7 @@ class Bucket:
         return Bucket(name, self._endpoint_url, self._region, self._unsigned)
 
     def _connect(self) -> Session:
-        # boto3 takes half a second to import, which a restarted worker's warm readers are spared.
+        # botocore is slow to import, which a restarted worker's warm readers are spared.
         with self._lock:
             if (session := self._session) is None:
                 session = Session(self.name, self._endpoint_url, self._region, self._unsigned)
@@ -125,7 +125,7 @@ class Bucket:
         )
 
     def call[T](self, what: str, request: Callable[[S3Client], T]) -> T:
-        """One attempt at a boto3 request."""
+        """One attempt at a botocore request."""
         return self._with_session(what, lambda session: request(session.client))
 
     def get(self, what: str, key: str, **extra: str) -> AbstractContextManager[BaseHTTPResponse]:
@@ -155,11 +155,11 @@ class Bucket:
 
 
 class _Refusal(Exception):
-    """Carries the status, the headers and the body of an answer out of boto3."""
+    """Carries the status, the headers and the body of an answer out of botocore."""
 
 
 def _raise_refusal(response: Any, **_: object) -> None:
-    # This comes before boto3's own redirects, whose result the other requests would not learn.
+    # This comes before botocore's own redirects, whose result the other requests would not learn.
     if response:
         answer, parsed = response
         # The parsed status is 500 where S3 has put an error in the body of a 200.

@@ -1,8 +1,9 @@
 """Connections to a bucket, and plain requests on them.
 
-A GET through boto3 costs several times the CPU of the request itself, so reads and small writes go
-straight to urllib3, the library under boto3. Both kinds of connection take turns over the addresses
-of the bucket's host: S3 limits what one address serves, and urllib3 would always pick the first.
+A GET through botocore costs several times the CPU of the request itself, so reads and small writes
+go straight to urllib3, the library under botocore. Both kinds of connection take turns over the
+addresses of the bucket's host: S3 limits what one address serves, and urllib3 would always pick the
+first.
 """
 
 import functools

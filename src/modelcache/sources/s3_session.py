@@ -1,4 +1,4 @@
-"""boto3's part of an S3 store: the credentials, the bucket's URL and the proxy."""
+"""botocore's part of an S3 store: the credentials, the bucket's URL and the proxy."""
 
 import io
 import os
@@ -7,7 +7,6 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
-import boto3
 import botocore.session
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 # Refused keys make a new session every second, and each would load S3's model for itself.
 _LOADER = create_loader()
-_SEARCH_PATHS = tuple(_LOADER.search_paths)
 
 
 class Session:
@@ -35,7 +33,6 @@ class Session:
         self, bucket: str, endpoint_url: str | None, region: str | None, unsigned: bool
     ) -> None:
         core = botocore.session.get_session()
-        _LOADER.search_paths[:] = _SEARCH_PATHS  # every boto3 session adds to them
         core.register_component("data_loader", _LOADER)
         core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_date)
         # botocore itself reads only AWS_DEFAULT_REGION, but the AWS CLI and EKS use AWS_REGION.
@@ -107,7 +104,7 @@ def _client(
         response_checksum_validation="when_required",
     )
     try:
-        client: Any = boto3.Session(botocore_session=core).client(
+        client: Any = core.create_client(
             "s3", endpoint_url=endpoint_url, region_name=region, config=config
         )
     except ValueError as error:
@@ -122,7 +119,7 @@ class _Intercepted(Exception):
 
 
 def _bucket_url(client: S3Client, bucket: str) -> str:
-    """Where boto3 would send a GET. A presigned URL would name S3's global host instead."""
+    """Where botocore would send a GET. A presigned URL would name S3's global host instead."""
 
     def intercept(params: Mapping[str, Any], **_: object) -> None:
         raise _Intercepted(params["url"])
