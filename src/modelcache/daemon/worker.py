@@ -51,8 +51,7 @@ _HEARTBEAT_SECONDS = 0.25
 # Where the kernel cannot resend requests, a stopping worker finishes the ones that it has read.
 _GRACE_SECONDS = 20
 _LOCK_SECONDS = 1
-# The requests that waited arrive within the first of these, and are served within the second.
-_RESENT_SECONDS, _HEAD_START_SECONDS = 0.04, 0.3
+_HEAD_START_SECONDS = 0.5
 # The history of loads is on a disk that may hang, which must not keep the next worker waiting.
 _LAST_WORDS_SECONDS = 0.5
 
@@ -132,9 +131,8 @@ class Worker:
 
     async def _offer_control(self) -> None:
         # This import takes the GIL from the readers who waited for this worker, so they go first.
-        await trio.sleep(_RESENT_SECONDS)
-        if self.node.driver.connections_in_use:
-            await trio.sleep(_HEAD_START_SECONDS)
+        with trio.move_on_after(_HEAD_START_SECONDS):
+            await self._session.caught_up()
         control = await trio.to_thread.run_sync(importlib.import_module, f"{__package__}.control")
         try:
             await control.serve(self, on_listening=self._announce)

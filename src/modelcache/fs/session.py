@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # One fault can fail hundreds of requests at once, which is one line in the log.
 _REPEAT_SECONDS = 1
+_POLL_SECONDS = 0.005
 
 
 class Refused(Exception):
@@ -73,6 +74,7 @@ class Session:
         self._just_logged: TTLCache[str, bool] = TTLCache(256, _REPEAT_SECONDS)
         self._logging = threading.Lock()
         self._stopping = False
+        self._queued_at_start: set[int] | None = None
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
 
     async def serve(self, handlers: Mapping[int, Handler], grace: float) -> None:
@@ -84,7 +86,14 @@ class Session:
             )
             with trio.move_on_after(grace):
                 while self.unanswered and abi.is_connected(self.device):
-                    await trio.sleep(0.005)
+                    await trio.sleep(_POLL_SECONDS)
+
+    async def caught_up(self) -> None:
+        """Return once the requests that were waiting for this worker have been answered."""
+        while (queued := self._queued_at_start) is None or any(
+            u in self.unanswered for u in queued
+        ):
+            await trio.sleep(_POLL_SECONDS)
 
     def stop(self) -> None:
         """Take no more requests. They wait in the kernel for the next worker."""
@@ -108,6 +117,8 @@ class Session:
             try:
                 request = Request(self, os.read(self.device, abi.REQUEST_BUFFER))
             except BlockingIOError, FileNotFoundError:
+                if self._queued_at_start is None:
+                    self._queued_at_start = set(self.unanswered)
                 readable.poll()
                 continue
             except OSError as error:
