@@ -9,7 +9,7 @@ import logging
 import os
 from datetime import UTC, datetime
 
-LEVEL_VARIABLE, FORMAT_VARIABLE = "MODELCACHE_LOG_LEVEL", "MODELCACHE_LOG_FORMAT"
+_LEVEL_VARIABLE, _FORMAT_VARIABLE = "MODELCACHE_LOG_LEVEL", "MODELCACHE_LOG_FORMAT"
 
 
 def _time_of(record: logging.LogRecord) -> str:
@@ -41,10 +41,15 @@ class _Json(logging.Formatter):
         return json.dumps(line)
 
 
+def start_plain() -> None:
+    """Give a short command's warnings no more than a prefix, unless a log has been started."""
+    logging.basicConfig(format="modelcache: %(message)s")
+
+
 def start(level: str | None = None, format: str | None = None) -> None:
     """What is not given is inherited from the process that started this one."""
-    level = os.environ[LEVEL_VARIABLE] = level or os.environ.get(LEVEL_VARIABLE) or "info"
-    format = os.environ[FORMAT_VARIABLE] = format or os.environ.get(FORMAT_VARIABLE) or "text"
+    level = os.environ[_LEVEL_VARIABLE] = level or os.environ.get(_LEVEL_VARIABLE) or "info"
+    format = os.environ[_FORMAT_VARIABLE] = format or os.environ.get(_FORMAT_VARIABLE) or "text"
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if format == "json" else _Text())
     number = logging.getLevelNamesMapping()[level.upper()]

@@ -50,7 +50,7 @@ def test_client_commands_import_nothing_heavy(node):
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     imported = re.findall(r"\| +(\w+)", node.cli("status", env=environment).stderr)
     assert "click" in imported
-    assert not {"trio", "boto3", "botocore", "httpx", "starlette", "tqdm"} & set(imported)
+    assert not {"trio", "botocore", "httpx", "logging", "starlette", "tqdm"} & set(imported)
     assert not {"msgspec", "modelcache.api"} & modules_loaded_by("modelcache")
 
 

@@ -1,12 +1,13 @@
 """Flags in, text out. Each command's module is imported only when it runs."""
 
 import importlib
-import logging
 import sys
+lazy import logging
 
 import click
 
 from modelcache.errors import ModelcacheError
+lazy from modelcache import logs
 lazy from modelcache.cli.log_flags import with_log
 
 _COMMANDS_BY_MODULE = {
@@ -57,12 +58,15 @@ class _LazyGroup(click.Group):
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="modelcache")
-def _modelcache() -> None:
+@click.pass_context
+def _modelcache(context: click.Context) -> None:
     """Serve models as plain files from a verified, content-addressed cache."""
+    # A command that only asks a mount logs nothing, and the import would be a tenth of its time.
+    if context.invoked_subcommand not in _COMMANDS_BY_MODULE["node"]:
+        logs.start_plain()
 
 
 def main() -> None:
-    logging.basicConfig(format="modelcache: %(message)s")
     try:
         sys.exit(_modelcache(prog_name="modelcache", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -74,5 +78,6 @@ def main() -> None:
         message, status = str(error), 1
     except click.Abort:
         message, status = "interrupted", 130
-    logging.error("%s", message)  # a plain line, unless a long-running command has started its log
+    logs.start_plain()
+    logging.error("%s", message)
     sys.exit(status)

@@ -1,17 +1,18 @@
 """Gives a long-running command `--log-level` and `--log-format`, and starts its log."""
 
 import copy
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args
 
 import click
 
-from modelcache import logs
-from modelcache.settings import Settings, load_settings
+from modelcache.settings import ENV_PREFIX, Settings, load_settings
+lazy from modelcache import logs
 
 
-def _option(name: str, variable: str, help: str) -> click.Option:
-    choices = click.Choice(get_args(get_type_hints(Settings)[name]), case_sensitive=False)
-    return click.Option(["--" + name.replace("_", "-")], type=choices, envvar=variable, help=help)
+def _option(name: str, help: str) -> click.Option:
+    choices = click.Choice(get_args(Settings.__annotations__[name]), case_sensitive=False)
+    flag, variable = "--" + name.replace("_", "-"), ENV_PREFIX + name.upper()
+    return click.Option([flag], type=choices, envvar=variable, help=help)
 
 
 def with_log(command: click.Command) -> click.Command:
@@ -31,7 +32,7 @@ def with_log(command: click.Command) -> click.Command:
     logged.callback = run
     logged.params = [
         *command.params,
-        _option("log_level", logs.LEVEL_VARIABLE, "The least that is logged [default: info]."),
-        _option("log_format", logs.FORMAT_VARIABLE, "How each line is written [default: text]."),
+        _option("log_level", "The least that is logged [default: info]."),
+        _option("log_format", "How each line is written [default: text]."),
     ]
     return logged

@@ -9,8 +9,8 @@ from modelcache.cli.options import CACHE, CACHE_TUNING, json_option, with_settin
 from modelcache.cli.progress import progress_bar
 from modelcache.cli.several import for_each, refs_argument
 from modelcache.settings import Settings, format_size
-from modelcache.snapshot.refs import parse_target
 lazy from modelcache.daemon import standalone
+lazy from modelcache.snapshot.refs import parse_target
 
 
 @click.command()

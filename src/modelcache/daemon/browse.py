@@ -11,6 +11,7 @@ import msgspec
 from modelcache.daemon.client import Client, Json, NoMount
 from modelcache.settings import Settings
 from modelcache.snapshot.refs import Ref, parse_target, split_ref
+lazy from modelcache import logs
 lazy from modelcache.catalog.pins import Pins
 lazy from modelcache.daemon import listing
 lazy from modelcache.daemon.node import Node
@@ -46,6 +47,7 @@ def browser(settings: Settings) -> Iterator[Callable[[str | None], list[Json]]]:
 
         @functools.cache
         def own_node() -> Standalone:
+            logs.start_plain()
             return stack.enter_context(standalone(settings))
 
         def browse(ref: str | None) -> list[Json]:
