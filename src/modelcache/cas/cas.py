@@ -279,7 +279,7 @@ class Cas:
                 for entry in self._store.walk(prefix):
                     self._adopt(entry.key.rpartition("/")[2], entry.modified)
             for blob in self._store.children(_CHECKSUMS):
-                if not (self.ledger.done_of(blob) or blob in self.in_use()):
+                if not (self.ledger.done_of([blob])[blob] or blob in self.in_use()):
                     self._store.delete(_CHECKSUMS + blob)
             self.ledger.reconciled_at = time.time()
         with self._room:

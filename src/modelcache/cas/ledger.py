@@ -8,6 +8,7 @@ those. Every other change is put right later by `Cas.reconcile`.
 import itertools
 import json
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -121,8 +122,10 @@ class Ledger:
         growth = self._db.value(sql, json.dumps(costs))
         return sum(cost for _, cost in costs) if growth is None else int(growth)
 
-    def done_of(self, blob: str) -> int:
-        return int(self._db.value("SELECT max(done) FROM items WHERE blob = ?", blob) or 0)
+    def done_of(self, blobs: Iterable[str]) -> Counter[str]:
+        """How many bytes of each have arrived."""
+        sql = "SELECT blob, max(done) FROM json_each(?) JOIN items ON blob = value GROUP BY blob"
+        return Counter(dict(self._db.rows(sql, json.dumps(list(blobs)))))
 
     def add_aged(self, items: Iterable[tuple[Item, int, float]]) -> None:
         """Files that were found: each with the bytes of it that are done, and its last use."""

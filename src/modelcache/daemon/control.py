@@ -81,10 +81,10 @@ class _Monitor:
 
     async def status(self, _: messages.Message, __: Emit) -> dict[str, Any]:
         unreadable = await self._unreadable()
-        found = await self._look(status.measure)
+        found = await self._look(status.measure_with_pins)
         if unreadable:
             found["problems"].insert(0, f"the mount cannot be read: {unreadable}")
-        return {"healthy": not unreadable, **found, "pins": await self._look(status.describe_pins)}
+        return {"healthy": not unreadable, **found}
 
     async def loads(self, _: messages.Message, emit: Emit) -> None:
         await emit(await self._loads_thread.run(self._worker.loads.recent))

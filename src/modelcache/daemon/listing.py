@@ -106,7 +106,10 @@ async def _look_up(node: Node, refs: list[Ref]) -> None:
 
 
 async def files(node: Node, index: Index) -> AsyncIterator[list[FileRow]]:
-    done_of = node.cas.ledger.done_of
-    rows = (FileRow(f.path, f.blob, min(done_of(f.blob), f.size), f.size) for f in index.files())
-    async for page in _pages(rows):
+    def rows() -> Iterator[FileRow]:
+        for page in itertools.batched(index.files(), _PAGE, strict=False):
+            done = node.cas.ledger.done_of(file.blob for file in page)
+            yield from (FileRow(f.path, f.blob, min(done[f.blob], f.size), f.size) for f in page)
+
+    async for page in _pages(rows()):
         yield page

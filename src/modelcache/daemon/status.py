@@ -102,7 +102,11 @@ def measure(worker: Worker) -> dict[str, Any]:
     }
 
 
-def describe_pins(worker: Worker) -> list[dict[str, Any]]:
+def measure_with_pins(worker: Worker) -> dict[str, Any]:
+    return measure(worker) | {"pins": _describe_pins(worker)}
+
+
+def _describe_pins(worker: Worker) -> list[dict[str, Any]]:
     node = worker.node
     pins, unknown = worker.keeping.pins.all(), Usage(0, 0, False)
     usages = {id: node.cas.ledger.usage(id) or unknown for id in {pin.snapshot for pin in pins}}

@@ -61,11 +61,12 @@ class Ahead(Listener):
     def _opened(self, files: list[SnapshotFile]) -> None:
         named: list[SnapshotFile] = []
         partial: list[SnapshotFile] = []
+        done = self._cas.ledger.done_of(file.spec.blob for file in files if file.spec.table)
         for file in files:
             spec = file.spec
             is_named = os.path.exists(self._cas.path(spec.blob))
             (named if is_named else partial).append(file)
-            if is_named or (spec.table and self._cas.ledger.done_of(spec.blob) == spec.size):
+            if is_named or (spec.table and done[spec.blob] == spec.size):
                 self._statistics.open_hits += 1
                 self._driver.look_again(file)
                 continue
