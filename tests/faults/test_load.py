@@ -8,6 +8,7 @@ from faults.rig import always, shards
 from support import MIB, require, wait_until
 from support.cgroups import memory_cgroup, parent_cgroup
 from support.programs import ask
+from support.watch import most_fetched
 
 
 def test_16_processes_on_150_shards_peak_under_four_fifths_of_256_mib(own_node):
@@ -45,8 +46,7 @@ def test_32_cold_readers_of_one_file_the_first_of_them_killed(node):
     node.proxy.calm()
     assert [reader.outcome() for reader in others] == ["ok"] * 31
     after = node.status_after(before["network_bytes"] + 8 * MIB)
-    # A request that was issued again may bring its first chunk twice.
-    allowed = (8 + after["retries"] - before["retries"]) * MIB
+    allowed = most_fetched(8 * MIB, after["retries"] - before["retries"])
     assert 8 * MIB <= after["network_bytes"] - before["network_bytes"] <= allowed
 
 

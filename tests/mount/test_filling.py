@@ -10,7 +10,7 @@ from modelcache.keeper.mounting import READAHEAD
 from support import MIB, blob_path, flip_byte, noise, wait_until
 from support.disks import Disk
 from support.mounts import Mount
-from support.watch import settled_network_bytes
+from support.watch import most_fetched, settled_network_bytes
 
 
 def shards(count, size, stem="model-{:05}-of-{:05}.safetensors"):
@@ -31,8 +31,7 @@ def test_many_readers_cause_one_fetch_a_chunk(s3_mount):
         assert all(pool.map(lambda _: path.read_bytes() == data, range(8)))
     wait_until(blob_path(s3_mount.cache, data).exists)
     status = s3_mount.status()
-    # A request that stalls on a busy machine is issued again, at the cost of its first chunk.
-    assert len(data) <= status["network_bytes"] <= len(data) + status["retries"] * MIB
+    assert len(data) <= status["network_bytes"] <= most_fetched(len(data), status["retries"])
 
 
 def test_a_header_peek_fetches_little(mount):

@@ -16,6 +16,7 @@ from operations.rig import cat, model, size_of
 
 from modelcache.errors import Conflict, Invalid, NoRoom, NotFound
 from support import MIB, MODELCACHE, blob_path, cli_error, flip_byte, noise, wait_until
+from support.watch import most_fetched
 
 
 def refused(node, *arguments):
@@ -160,7 +161,7 @@ def test_a_prefetch_outlasts_the_worker_and_is_shared_by_those_who_wait(node):
             node.restart_worker()
         assert all(call.result(60)["complete"] for call in calls)
     assert command.wait(60) == 0
-    assert node.count("network_bytes") <= size_of(files) + node.count("retries") * MIB
+    assert node.count("network_bytes") <= most_fetched(size_of(files), node.count("retries"))
 
 
 def test_an_interrupted_prefetch_lets_go(node):

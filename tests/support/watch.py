@@ -4,7 +4,8 @@ import subprocess
 import time
 
 from modelcache.daemon.client import Client
-from support import wait_until
+from modelcache.fill.pace import MAX_JOB_CHUNKS
+from support import MIB, wait_until
 
 _QUIET_SECONDS = 1
 
@@ -22,6 +23,11 @@ def settled_network_bytes(mount):
 
     wait_until(is_quiet, "fetching to stop", timeout=90)
     return last
+
+
+def most_fetched(size, retries):
+    """A job that is raced on a busy machine may bring all its chunks before it is cancelled."""
+    return size + retries * min(size, MAX_JOB_CHUNKS * MIB)
 
 
 def bytes_on_disk(mount):

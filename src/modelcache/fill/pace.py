@@ -11,7 +11,7 @@ from modelcache.snapshot.digests import CHUNK_SIZE
 
 _MIN_WIDTH = 16
 _START_WIDTH = 48
-_MIN_LENGTH, _MAX_LENGTH = 3, 32
+_MIN_JOB_CHUNKS, MAX_JOB_CHUNKS = 3, 32
 # A reader may have to wait for the end of a job, so one lasts a few round trips and no more.
 _ROUND_TRIPS_A_JOB = 4
 _MIN_JOB_SECONDS = 0.1
@@ -33,7 +33,7 @@ class Pace:
     @property
     def job_chunks(self) -> int:
         seconds = max(_ROUND_TRIPS_A_JOB * min(self._latency, self._best), _MIN_JOB_SECONDS)
-        return max(_MIN_LENGTH, min(int(seconds / self._chunk_seconds), _MAX_LENGTH))
+        return max(_MIN_JOB_CHUNKS, min(int(seconds / self._chunk_seconds), MAX_JOB_CHUNKS))
 
     @property
     def wait_chunks(self) -> int:
