@@ -11,6 +11,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from modelcache.daemon.client import Client
+from modelcache.host import describe_process
 from modelcache.publish.job import Job
 from modelcache.publish.publishing import publish
 from modelcache.publish.selection import Selection
@@ -149,5 +150,10 @@ class Listener:
         return [event for event in events if event["snapshot_digest"] == snapshot]
 
     def until(self, snapshot, state, times=1):
-        wait_until(lambda: [e["state"] for e in self.of(snapshot)].count(state) >= times, state)
+        try:
+            wait_until(lambda: [e["state"] for e in self.of(snapshot)].count(state) >= times, state)
+        except AssertionError as error:
+            doing = [describe_process(self.process.pid, name) for name in ("stat", "wchan")]
+            error.add_note(f"The listener wrote {self._path.stat().st_size} bytes, and is: {doing}")
+            raise
         return self.of(snapshot)
