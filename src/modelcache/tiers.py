@@ -21,7 +21,8 @@ CONNECTIONS_A_REQUEST = 3
 
 # The worker's interpreter and libraries, with the keeper and supervisor that may share the cgroup.
 _FIXED_COST = 88 * MIB
-_FETCHER_COST = (10 + WRITE_QUEUE_CHUNKS + READERS_A_FETCHER + 1) * MIB
+# An interpreter with libcurl and its certificates takes 14 MiB once it has been busy.
+_FETCHER_COST = (14 + WRITE_QUEUE_CHUNKS + READERS_A_FETCHER + 1) * MIB
 _READER_COST = 2 * MIB
 # A chunk's buffer and the state of TLS. The socket's buffer comes on top.
 _CONNECTION_COST = 1100 << 10

@@ -409,3 +409,12 @@ def test_a_good_copy_clears_the_count_of_wrong_ones():
         world.end(world.jobs[0], Corrupt("wrong"))
         world.run()
         assert world.answers[read] is None
+
+
+def test_a_job_that_keeps_nothing_is_charged_for_both_of_its_buffers():
+    world = World()
+    world.has_room, world.tables = False, {FILES[3].spec}
+    for index in range(0, 24, 3):
+        world.read(FILES[3], index * MIB + 4096, MIB)
+    world.do_all_chores()
+    assert [job.end - job.start for job in world.jobs] == [2] * (TUNABLES.connections // 2)

@@ -123,7 +123,7 @@ async def open_node(
         write_through = WriteThrough(cas, registry, copies, statistics, is_shared=has_peers)
         for part in (ledger, copies, checker, write_through):
             parts.callback(part.close)
-        fetchers = Fetchers(budget.fetchers, budget.socket_bytes, keeper.device if keeper else None)
+        fetchers = Fetchers(budget, keeper.device if keeper else None)
         driver = Driver(
             *(planner, registry, fetchers, Shelf(cas), reading, checker, statistics),
             readers=budget.disk_readers,

@@ -1,4 +1,4 @@
-"""Aligned buffers for direct I/O, which are reused and never given back to the system.
+"""Aligned buffers for direct I/O, which are reused for as long as they are needed.
 
 No one waits for a buffer. Their number is bounded by who can hold one: a connection, a slot in a
 fetcher's write queue, or a thread that reads the cache.
@@ -7,6 +7,7 @@ fetcher's write queue, or a thread that reads the cache.
 import ctypes
 import mmap
 from contextlib import suppress
+from typing import cast
 
 from modelcache.snapshot.digests import CHUNK_SIZE
 
@@ -67,6 +68,21 @@ def _borrow() -> memoryview:
     _slabs += 1
     _free.append(slab[CHUNK_SIZE:])
     return slab[:CHUNK_SIZE]
+
+
+def give_back(keep: int) -> None:
+    """Free idle buffers until no more than `keep` remain in all. Only a whole slab can go."""
+    global _slabs
+    lone: dict[object, memoryview] = {}
+    with suppress(IndexError):
+        while 2 * (_slabs - 1) >= keep:
+            half = _free.pop(0)
+            if lone.pop(slab := half.obj, None) is None:
+                lone[slab] = half
+            else:
+                cast(mmap.mmap, slab).madvise(mmap.MADV_DONTNEED)  # old views may keep it mapped
+                _slabs -= 1
+    _free.extend(lone.values())
 
 
 def allocated_bytes() -> int:

@@ -90,7 +90,9 @@ class Backlog:
         attempts = self._tunables.mismatch_attempts if lane.policy.is_origin else 1
         return fill.mismatches.get((lane.policy.id, index), 0) >= attempts
 
-    def _lane_for(self, fill: Fill, index: int, weight: float, now: float) -> Lane | None:
+    def _lane_for(
+        self, fill: Fill, index: int, weight: float, now: float, keeps: bool = True
+    ) -> Lane | None:
         """The first source that is in order. If it is busy, the job waits for it."""
         # The width may be taken up by jobs that wait for the table, so it never holds that back.
         if fill.is_at_its_width and index != TABLE:
@@ -98,7 +100,7 @@ class Backlog:
         if not (lane := self._first_in_order(fill, index, now)):
             return None
         if index != TABLE and fill.spec.table:
-            weight = lane.long_job_weight  # or short jobs would take up every gap for good
+            weight = lane.weight_of_long_job(keeps)  # or short jobs would take every gap for good
         is_free = self.load + weight <= self._tunables.connections
         return lane if is_free and lane.load + weight <= lane.limit else None
 
@@ -123,7 +125,7 @@ class Backlog:
     def _begin(self, job: Job, now: float) -> None:
         job.progress_at = now
         if job.end - job.start > 1:
-            job.weight = job.lane.long_job_weight
+            job.weight = job.lane.weight_of_long_job(job.keeps)
         for index in range(job.start, job.end) if job.keeps else ():
             job.fill.mark(index, CLAIMED, job)
         job.fill.jobs[job] = self.jobs[job] = None
@@ -172,7 +174,7 @@ class Backlog:
         oldest, weight = reads[0], self._weight(fill.spec.size)
         start = oldest.first if oldest.first in needed else oldest.last
         keeps = self._has_room(fill, len(needed), False)
-        if keeps is None or not (lane := self._lane_for(fill, start, weight, now)):
+        if keeps is None or not (lane := self._lane_for(fill, start, weight, now, keeps)):
             return None
         if fill.table is None and not (keeps and self._may_go_beside_table(fill, lane)):
             return None

@@ -93,6 +93,10 @@ class Lane:
     stuck: set[Job] = field(default_factory=set)
     """While it has any such job, the source gets no more."""
 
+    def weight_of_long_job(self, keeps: bool) -> float:
+        """One that keeps nothing holds a second chunk, for the read that spans the two."""
+        return self.long_job_weight + (not keeps)
+
 
 @dataclass(eq=False, slots=True)
 class Job:

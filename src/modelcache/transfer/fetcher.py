@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from modelcache.disk.buffers import SMALL, Buffer, allocated_bytes
+from modelcache.disk.buffers import SMALL, Buffer, allocated_bytes, give_back
 from modelcache.disk.direct import DirectFile
 from modelcache.errors import Corrupt, ModelcacheError, NotFound, Unavailable
 from modelcache.locations import FilePath
@@ -83,6 +83,9 @@ class Fetcher:
         while True:
             began = time.monotonic()
             if began >= beat_at:
+                # The budget counts each job once, and its next may go to another fetcher.
+                orders = [landing.order for landing in list(self._landings.values())]
+                give_back(keep=sum(order.buffers for order in orders) + WRITE_QUEUE_CHUNKS)
                 self._report(messages.Alive(allocated_bytes()))
                 beat_at = began + HEARTBEAT_SECONDS
             wake_at = min(beat_at, connections.timer or beat_at)
@@ -90,16 +93,19 @@ class Fetcher:
                 if fd == link:
                     if not self._take_orders():
                         return
-                elif self._writers.unfinished < WRITE_QUEUE_CHUNKS:
+                elif self._can_store():
                     connections.serve(fd)
             connections.advance()
             connections.let_bytes_gather(began)
 
+    def _can_store(self) -> bool:
+        return self._writers.unfinished < WRITE_QUEUE_CHUNKS
+
     def _ready(self, seconds: float) -> list[int]:
         self._paused = True  # before the test, so that a writer that ends meanwhile rings
-        if self._writers.unfinished < WRITE_QUEUE_CHUNKS:
+        if self._can_store():
             self._paused = False
-            return [fd for fd, _ in self._poll.poll(seconds)]
+            return [fd for fd, _ in self._poll.poll(0 if self._connections.resume() else seconds)]
         ready = select.select([self._link.fileno(), self._bell], [], [], seconds)[0]
         if self._bell in ready:
             os.eventfd_read(self._bell)
@@ -159,6 +165,8 @@ class Fetcher:
             extent = range(landing.next * CHUNK_SIZE, min(order.end * CHUNK_SIZE, order.size))
             on_chunk = functools.partial(self._land, landing)
             get = Get(order.location, extent, on_chunk, functools.partial(self._end, landing))
+            if order.destinations:  # libcurl reads on its timers too, when no socket is served
+                get.may_finish_a_chunk = self._can_store
             self._gets[order.job] = get
             self._connections.start(get, order.socket_bytes)
 

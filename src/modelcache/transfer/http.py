@@ -44,6 +44,9 @@ class Get:
         self.round_trip = 0.0
         self.object_size: int | None = None
         """Known once a good answer has begun."""
+        self.may_finish_a_chunk: Callable[[], bool] = lambda: True
+        """While this is false the request pauses at a chunk's end, until `Connections.resume`."""
+        self.is_paused = False
         self._on_chunk = on_chunk
         self._on_end = on_end
         self._new_buffer = new_buffer
@@ -78,6 +81,9 @@ class Get:
         if self._status not in (200, 206):
             self._error_body += piece
             return 0 if len(self._error_body) > _ERROR_BODY_LIMIT else None
+        if self._length and not self.may_finish_a_chunk():
+            self.is_paused = True
+            return int(pycurl.WRITEFUNC_PAUSE)  # libcurl gives the piece again later
         try:
             return 0 if self._failure else self._cut(piece)
         except ModelcacheError as error:
@@ -209,6 +215,18 @@ class Connections:
             self._finish(curl, None)
         for curl, code, message in failed:
             self._finish(curl, None if code == pycurl.E_WRITE_ERROR else message or f"error {code}")
+
+    def resume(self) -> bool:
+        """Go on with the paused requests that may. Returns whether any was paused."""
+        paused = [(curl, get) for curl, get in self._running.items() if get.is_paused]
+        for curl, get in paused:
+            if get.may_finish_a_chunk():
+                get.is_paused = False
+                try:
+                    curl.pause(pycurl.PAUSE_CONT)
+                except pycurl.error:  # what libcurl had kept for it has ended the request
+                    self._finish(curl, None)
+        return bool(paused)
 
     def let_bytes_gather(self, turn_began: float) -> None:
         """When many bodies stream in, a short rest between the loop's turns saves most wake-ups."""

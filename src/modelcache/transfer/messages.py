@@ -4,6 +4,7 @@ import pickle
 from struct import Struct
 from typing import Any, NamedTuple
 
+from modelcache.disk.buffers import SMALL
 from modelcache.errors import ModelcacheError
 from modelcache.locations import Location
 
@@ -46,6 +47,13 @@ class Fetch(NamedTuple):
     """A chunk table is sent to the worker, and `digests` is the digest of all of it."""
     socket_bytes: int = 0
     """Set if the path is long, so that the connection needs a larger buffer than usual."""
+
+    @property
+    def buffers(self) -> int:
+        """How many it may hold. One that stores nothing holds two, for a read that spans them."""
+        if self.size <= SMALL:
+            return 0
+        return 1 if self.destinations or self.is_table else min(self.end - self.start, 2)
 
 
 class Attach(NamedTuple):

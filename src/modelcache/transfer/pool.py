@@ -17,6 +17,7 @@ from contextlib import suppress
 
 from modelcache.errors import Unavailable
 from modelcache.threads import Pool
+from modelcache.tiers import Budget
 from modelcache.transfer import messages
 from modelcache.transfer.messages import Alive, Ended, Fetch, Order, Report
 
@@ -39,7 +40,8 @@ class _Process:
         self.child: subprocess.Popen[bytes] | None = None
         self.decoder = messages.Decoder()
         self.unsent = bytearray()
-        self.jobs: set[int] = set()
+        self.jobs: dict[int, int] = {}
+        """How many buffers each may hold."""
         self.given = 0
         """How many chunks it has been asked for, by which equally busy ones take turns."""
         self.is_ready = False
@@ -52,14 +54,16 @@ class _Process:
 
 
 class Fetchers:
-    def __init__(self, limit: int, socket_bytes: int, device: int | None) -> None:
+    def __init__(self, budget: Budget, device: int | None) -> None:
         """With the FUSE `device`, fetchers answer reads themselves."""
-        self.limit = limit
+        self.limit = budget.fetchers
+        self._buffers_each = -(-budget.connections // budget.fetchers)
         self.lost_at = self._read_back_at = 0.0
         self._read_backs, self._their_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._read_backs.setblocking(False)
-        self._arguments = [-1 if device is None else device, self._their_end.fileno(), socket_bytes]
-        self._inherited = [] if device is None else [device, self._their_end.fileno()]
+        queue = self._their_end.fileno()
+        self._arguments = [-1 if device is None else device, queue, budget.socket_bytes]
+        self._inherited = [] if device is None else [device, queue]
         self._poll = select.epoll()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
         self._poll.register(self._bell, select.EPOLLIN)
@@ -105,13 +109,20 @@ class Fetchers:
     def start(self, order: Fetch, affinity: int | None) -> None:
         """Jobs with the same `affinity` go to the same fetcher, if there is a choice."""
         self.have_at_least(len(self._by_job) // _JOBS_A_FETCHER + 1)
-        now, processes = time.monotonic(), list(self._processes.values())
-        processes = [process for process in processes if process.is_responsive(now)] or processes
+        now, everyone = time.monotonic(), list(self._processes.values())
+        # A fetcher is slow to give buffers back, so past its share a job waits for one that starts.
+        roomy = [p for p in everyone if sum(p.jobs.values()) + order.buffers <= self._buffers_each]
+        processes = (
+            [process for process in roomy if process.is_responsive(now)]
+            or [process for process in roomy if not process.is_ready]
+            or [process for process in everyone if process.is_responsive(now)]
+            or everyone
+        )
         if affinity is None:
             process = min(processes, key=lambda process: (len(process.jobs), process.given))
         else:
             process = processes[affinity % len(processes)]
-        process.jobs.add(order.job)
+        process.jobs[order.job] = order.buffers
         process.given += order.end - order.start
         self._by_job[order.job] = process
         self.tell(order)
@@ -173,9 +184,8 @@ class Fetchers:
                     process.is_ready, process.buffer_bytes = True, report.buffer_bytes
                     continue
                 if isinstance(report, Ended):
-                    process.jobs.remove(report.job)
                     process.used_at = process.heard_at
-                    del self._by_job[report.job]
+                    del self._by_job[report.job], process.jobs[report.job]
                 yield report
 
     def tidy(self) -> Iterator[Report]:
