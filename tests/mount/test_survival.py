@@ -21,6 +21,7 @@ from modelcache.host import describe_process, mount_at
 from modelcache.keeper import protocol
 from support import MIB, REPO, blob_path, cli_error, noise, require, wait_until, write_tree
 from support.cgroups import memory_cgroup, parent_cgroup
+from support.disks import wipe
 from support.programs import fetchers_of, kill_fetchers, with_hook
 
 HAS_RESEND = tuple(map(int, platform.release().split(".")[:2])) >= (6, 9)
@@ -270,7 +271,7 @@ def test_a_mapping_outlives_the_worker_and_its_whole_cache(mount):
     mount.start()
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    subprocess.run(["rm", "-r", mount.cache], check=True)
+    wipe(mount.cache)
     mount.restart_worker()
     assert mapping[:] == data
     wait_until(blob_path(mount.cache, data).exists)

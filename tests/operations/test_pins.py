@@ -4,7 +4,6 @@ import mmap
 import os
 import pty
 import re
-import shutil
 import subprocess
 import termios
 import time
@@ -16,6 +15,7 @@ from operations.rig import cat, model, size_of
 
 from modelcache.errors import Conflict, Invalid, NoRoom, NotFound
 from support import MIB, MODELCACHE, blob_path, cli_error, flip_byte, noise, wait_until
+from support.disks import wipe
 from support.watch import most_fetched
 
 
@@ -198,7 +198,7 @@ def test_pins_survive_a_new_mount_and_a_wiped_cache_and_declared_ones_follow_the
     moved = node.put(model(3), "org/declared", move=True)
     wait_until(lambda: {pin["snapshot"] for pin in node.count("pins")} == {manual, moved})
     node.stop()
-    shutil.rmtree(node.cache)
+    wipe(node.cache)
     node.start("--refresh-interval", 1, "--eviction", "largest")
     assert [pin["snapshot"] for pin in node.count("pins")] == [manual]
     wait_until(blob_path(node.cache, model(1)["weights"]).exists)

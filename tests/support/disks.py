@@ -15,6 +15,11 @@ def _run(*command):
     subprocess.run(list(map(str, command)), check=True, capture_output=True, timeout=60)
 
 
+def wipe(directory):
+    """Remove a directory that a running worker may write in, or make again, at any moment."""
+    shutil.rmtree(directory.rename(directory.with_name("wiped")))
+
+
 class Disk:
     """An empty directory that `attach` makes a mount point. Leaving the block unmounts it."""
 

@@ -90,9 +90,7 @@ class Session:
 
     async def caught_up(self) -> None:
         """Return once the requests that were waiting for this worker have been answered."""
-        while (queued := self._queued_at_start) is None or any(
-            u in self.unanswered for u in queued
-        ):
+        while self._queued_at_start is None or self._queued_at_start & set(self.unanswered):
             await trio.sleep(_POLL_SECONDS)
 
     def stop(self) -> None:

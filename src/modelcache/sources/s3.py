@@ -110,10 +110,8 @@ class S3Store(Store):
         # With no Range, because an empty object has none. The body is left unread.
         what = f"{self.location}/{key}"
         with suppress(NotFound), self._bucket.get(what, self.prefix + key) as answer:
-            size, modified = (
-                start_and_size(answer.status, answer.headers)[1],
-                answer.headers.get("last-modified"),
-            )
+            _, size = start_and_size(answer.status, answer.headers)
+            modified = answer.headers.get("last-modified")
             if size is None or modified is None:
                 raise Unavailable(f"{what}: the answer is not S3's; check any proxy")
             return Entry(key, size, parsedate_to_datetime(modified).timestamp())
